@@ -1,0 +1,25 @@
+/* Kinds of memory that the API can name. Laneway serves host memory only. */
+
+#ifndef UCS_MEMORY_MEMORY_TYPE_H
+#define UCS_MEMORY_MEMORY_TYPE_H
+
+#include <ucs/sys/compiler_def.h>
+
+typedef enum ucs_memory_type {
+    UCS_MEMORY_TYPE_HOST,
+    UCS_MEMORY_TYPE_CUDA,
+    UCS_MEMORY_TYPE_CUDA_MANAGED,
+    UCS_MEMORY_TYPE_ROCM,
+    UCS_MEMORY_TYPE_ROCM_MANAGED,
+    UCS_MEMORY_TYPE_RDMA,
+    UCS_MEMORY_TYPE_ZE_HOST,
+    UCS_MEMORY_TYPE_ZE_DEVICE,
+    UCS_MEMORY_TYPE_ZE_MANAGED,
+    UCS_MEMORY_TYPE_GAUDI,
+    UCS_MEMORY_TYPE_LAST,
+
+    /* "Find out for me". The value is 5 in binaries built against UCX 1.13. */
+    UCS_MEMORY_TYPE_UNKNOWN = UCS_MEMORY_TYPE_LAST
+} ucs_memory_type_t;
+
+#endif
