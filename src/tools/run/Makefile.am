@@ -1,0 +1,1 @@
+## Included from the top Makefile.am, which explains the conventions.
