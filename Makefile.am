@@ -71,3 +71,4 @@ include test/efa/Makefile.am
 include examples/Makefile.am
 include contrib/efa-sim/Makefile.am
 include test/gtest/Makefile.am
+include config/package/Makefile.am

@@ -13,12 +13,3 @@ libucp_la_LDFLAGS += -Wl,-z,defs
 endif
 EXTRA_libucp_la_DEPENDENCIES = src/libucp.map
 EXTRA_DIST += src/libucp.map
-
-install-data-local:
-	for header in $(public_headers:src/%=%); do \
-	    $(MKDIR_P) "$(DESTDIR)$(includedir)/$${header%/*}" && \
-	    $(INSTALL_HEADER) "$(srcdir)/src/$$header" "$(DESTDIR)$(includedir)/$$header" || exit; \
-	done
-
-uninstall-local:
-	for header in $(public_headers:src/%=%); do rm -f "$(DESTDIR)$(includedir)/$$header"; done
