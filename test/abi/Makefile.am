@@ -1,1 +1,3 @@
-## Included from the top Makefile.am, which explains the conventions.
+## Nothing to build: test/suites/abi compiles the probe against each set of headers.
+
+EXTRA_DIST += test/abi/compare.py test/abi/probe.c

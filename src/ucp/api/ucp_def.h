@@ -27,6 +27,10 @@ typedef struct ucp_mem *ucp_mem_h;                   /* a mapped region of local
 typedef struct ucp_rkey *ucp_rkey_h;                 /* access to a peer's mapped region */
 typedef struct ucp_recv_desc *ucp_tag_message_h;     /* a message found by a probe */
 
+/* Handles of UCX's GPU-side API. No call here takes them. */
+typedef struct ucp_device_local_mem_list *ucp_device_local_mem_list_h;
+typedef struct ucp_device_remote_mem_list *ucp_device_remote_mem_list_h;
+
 typedef uint64_t ucp_tag_t;
 typedef uint64_t ucp_datatype_t;
 
