@@ -1,0 +1,60 @@
+/* A recursive lock for short sections. It spins, then yields, since its holder may be descheduled.
+ */
+#ifndef UCS_SYS_LOCK_H_
+#define UCS_SYS_LOCK_H_
+
+#include <ucs/sys/compiler.h>
+
+#include <sched.h>
+
+/* All zero is an unlocked lock. */
+typedef struct {
+    void *owner;
+    unsigned depth;
+} ucs_lock_t;
+
+UCS_INLINE void ucs_cpu_relax(void)
+{
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
+#endif
+}
+
+/* One step of a wait for another thread or process; `spins` starts at 0. */
+UCS_INLINE void ucs_spin_wait(unsigned *spins)
+{
+    if (++*spins < 128) {
+        ucs_cpu_relax();
+    } else {
+        sched_yield();
+    }
+}
+
+UCS_INLINE void ucs_lock(ucs_lock_t *lock)
+{
+    void *self     = __builtin_thread_pointer();
+    unsigned spins = 0;
+
+    for (;;) {
+        void *owner = __atomic_load_n(&lock->owner, __ATOMIC_RELAXED);
+        /* The acquire pairs with the release in ucs_unlock. */
+        if (owner == self ||
+            (owner == NULL && __atomic_compare_exchange_n(&lock->owner, &owner, self, false,
+                                                          __ATOMIC_ACQUIRE, __ATOMIC_RELAXED))) {
+            lock->depth++;
+            return;
+        }
+        ucs_spin_wait(&spins);
+    }
+}
+
+UCS_INLINE void ucs_unlock(ucs_lock_t *lock)
+{
+    if (--lock->depth == 0) {
+        __atomic_store_n(&lock->owner, NULL, __ATOMIC_RELEASE);
+    }
+}
+
+#endif

@@ -1,0 +1,46 @@
+/* Facts about this process and its host. */
+#ifndef UCS_SYS_SYS_H_
+#define UCS_SYS_SYS_H_
+
+#include <ucs/sys/compiler.h>
+#include <ucs/type/status.h>
+
+BEGIN_C_DECLS
+
+typedef enum {
+    UCS_NAMESPACE_PID,
+    UCS_NAMESPACE_USER,
+    UCS_NAMESPACE_IPC,
+    UCS_NAMESPACE_NET
+} ucs_namespace_t;
+
+/* Equal for processes on one running kernel. */
+uint64_t ucs_host_id(void);
+
+/* Equal for threads of one host in the same namespace; 0 if unknown. One system call. */
+uint32_t ucs_namespace_id(ucs_namespace_t kind);
+
+size_t ucs_page_size(void);
+
+/* Physical memory, or the control group's limit if that is lower. */
+size_t ucs_memory_available(void);
+
+/* Call when making a descriptor failed. True if errno was EMFILE and the soft limit has now been
+ * raised, so that another try is worthwhile. Keeps errno. */
+bool ucs_fd_limit_raise(void);
+
+ucs_status_t ucs_status_from_errno(int error);
+
+/* Logs "<text> failed: <errno's text>" as an error, with the usual remedy, and maps errno. */
+ucs_status_t ucs_errno_status(const char *format, ...) UCS_PRINTF(1, 2);
+
+/* Prefers a NUMA node for pages not yet touched; a negative node is the calling thread's. */
+void ucs_numa_prefer(void *address, size_t length, int node);
+
+/* The calling thread's NUMA node, and the distance between two (0 if unknown). */
+int ucs_numa_current_node(void);
+int ucs_numa_distance(int from, int to);
+
+END_C_DECLS
+
+#endif
