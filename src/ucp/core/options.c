@@ -1,0 +1,3 @@
+#include "options.h"
+
+UCS_OPTIONS_DEFINE(ucp_core, UCP_OPTIONS);
