@@ -20,3 +20,16 @@ include test/gtest/uct/Makefile.am
 include test/gtest/ucp/Makefile.am
 include test/gtest/sim/Makefile.am
 endif
+
+GTEST_BINARIES = $(filter gtest_%,$(check_PROGRAMS))
+
+.PHONY: test-programs gtest-programs list-gtest-programs
+test-programs: $(check_PROGRAMS) $(check_LTLIBRARIES)
+gtest-programs: $(GTEST_BINARIES) $(check_LTLIBRARIES)
+list-gtest-programs:
+	@printf '%s\n' $(GTEST_BINARIES)
+
+check-local: test-programs
+	for program in $(GTEST_BINARIES); do \
+	    $(srcdir)/contrib/isolate -t 900 ./$$program --gtest_brief=1 || exit; \
+	done
