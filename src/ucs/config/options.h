@@ -65,6 +65,13 @@ typedef struct ucs_config ucs_config_t;
 /* Fills the structure that `options` describes. Logs a bad value with its name and syntax. */
 ucs_status_t ucs_config_fill(const ucs_config_t *config, const ucs_option_t *options, void *values);
 
+/* No settings: every option has its default. NULL if memory is short. */
+ucs_config_t *ucs_config_create(void);
+void ucs_config_destroy(ucs_config_t *config);
+
+/* Overrides what was set before. `name` comes without "UCX_"; neither text is checked. */
+ucs_status_t ucs_config_set(ucs_config_t *config, const char *name, const char *value);
+
 #define UCS_OPTION_FIELD(type, field, names, preset, help) ucs_option_##type##_t field;
 #define UCS_OPTION_ENTRY(type, field, names, preset, help) \
     {UCS_OPTION_TYPE_##type, offsetof(ucs_options_owner_t, field), names, preset, help},
