@@ -1,6 +1,8 @@
 ## Included from the top Makefile.am, which explains the conventions.
 
 libucs_la_SOURCES += \
+    src/ucs/config/lines.c \
+    src/ucs/config/lines.h \
     src/ucs/config/options.c \
     src/ucs/config/options.h \
     src/ucs/config/settings.h
