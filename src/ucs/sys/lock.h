@@ -22,6 +22,18 @@ UCS_INLINE void ucs_cpu_relax(void)
 #endif
 }
 
+/* ThreadSanitizer cannot follow fences, and gcc warns of that. They order memory between
+ * processes here, which it does not see either. */
+#ifdef __SANITIZE_THREAD__
+#define ucs_load_fence() __sync_synchronize()
+#define ucs_full_fence() __sync_synchronize()
+#define ucs_data_fence() __sync_synchronize()
+#else
+#define ucs_load_fence() __atomic_thread_fence(__ATOMIC_ACQUIRE)
+#define ucs_full_fence() __atomic_thread_fence(__ATOMIC_SEQ_CST)
+#define ucs_data_fence() __atomic_thread_fence(__ATOMIC_ACQ_REL)
+#endif
+
 /* One step of a wait for another thread or process; `spins` starts at 0. */
 UCS_INLINE void ucs_spin_wait(unsigned *spins)
 {

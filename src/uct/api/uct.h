@@ -156,6 +156,11 @@ typedef struct {
     uint64_t key;
 } uct_mem_t;
 
+/* Memory that a peer on this host can map. */
+typedef struct {
+    uint64_t words[2];
+} uct_shared_key_t;
+
 enum {
     UCT_ACCESS_READ  = UCS_BIT(0), /* by the peer */
     UCT_ACCESS_WRITE = UCS_BIT(1)
@@ -219,6 +224,9 @@ struct uct_transport {
      * static text. This checks the address, which is trusted afterwards. */
     unsigned (*reachable)(const uct_iface_t *iface, const uct_peer_t *peer, const char **why);
 
+    /* Optional: ranks the reachable pairs of this transport's ifaces, the lowest first. */
+    unsigned (*distance)(const uct_iface_t *iface, const uct_peer_t *peer);
+
     /* The poller's operations; `tick` is optional. */
     uct_poller_ops_t poller;
 
@@ -264,14 +272,13 @@ struct uct_transport {
                             uct_mem_t **mem_p);
     void (*mem_dereg)(uct_domain_t *domain, uct_mem_t *mem);
 
-    /* Zeroed memory that peers can map, in place of whatever is at `fixed` unless that is NULL.
-     * `length` is whole pages. Attaching needs no help from the owner, and checks `cookie`. */
-    ucs_status_t (*mem_alloc)(uct_domain_t *domain, void *fixed, size_t length, uint64_t cookie,
-                              uct_mem_t *mem);
-    void (*mem_free)(uct_domain_t *domain, const uct_mem_t *mem, size_t length);
-    void *(*mem_attach)(uct_iface_t *iface, const uct_peer_t *peer, uint64_t key, size_t length,
-                        uint64_t cookie);
-    void (*mem_detach)(void *base, size_t length);
+    /* Zeroed memory that peers on this host can map with no help from the owner, in place of
+     * whatever is at `fixed` unless that is NULL. `length` is whole pages. Both return NULL on
+     * failure, and munmap ends either mapping. */
+    void *(*mem_alloc)(uct_domain_t *domain, void *fixed, size_t length, uct_shared_key_t *key);
+    void *(*mem_attach)(uct_domain_t *domain, const uct_shared_key_t *key, size_t length);
+    /* For the owner, before it unmaps the memory. */
+    void (*mem_withdraw)(uct_domain_t *domain, const uct_shared_key_t *key);
 };
 
 /* Wire ids. */

@@ -1,0 +1,246 @@
+/* Get and put by cross-memory copy. One core cannot saturate the memory system, so a peer that is
+ * polling anyway copies a part; one that is computing loses nothing. */
+#include "shm.h"
+
+#include <ucs/debug/log.h>
+#include <ucs/sys/lock.h>
+#include <ucs/sys/memcheck.h>
+
+#include <errno.h>
+#include <string.h>
+#include <sys/uio.h>
+
+/* Half of the smallest shared job must take much longer than a system call. */
+#define UCT_SHM_MIN_JOB   (32 * UCS_KIB)
+#define UCT_SHM_MAX_CHUNK (512 * UCS_KIB)
+
+/* About as long as a chunk takes; a helper slower than that has lost its core. */
+#define UCT_SHM_HELPER_PATIENCE (100 * UCS_USEC)
+
+static ucs_status_t uct_shm_cma_call(uct_shm_lane_t *lane, bool is_put, void *buffer,
+                                     uint64_t remote_address, size_t length)
+{
+    struct iovec local  = {buffer, length};
+    struct iovec remote = {(void *)remote_address, length};
+    pid_t pid           = (pid_t)lane->peer->inbox->pid;
+    ssize_t done = (is_put ? process_vm_writev : process_vm_readv)(pid, &local, 1, &remote, 1, 0);
+
+    if (done == (ssize_t)length) {
+        return UCS_OK;
+    }
+    /* Memory that the kernel cannot pin may still be fit for a plain copy. */
+    return done < 0 && errno == ESRCH ? UCS_ERR_CONNECTION_RESET : UCS_ERR_UNSUPPORTED;
+}
+
+static bool uct_shm_cma_prove(uct_shm_lane_t *lane)
+{
+    uint64_t id = 0;
+
+    if (lane->cma.proven || lane->super.caps == 0) {
+        return lane->cma.proven;
+    }
+    ucs_status_t status =
+        uct_shm_cma_call(lane, false, &id, lane->peer->inbox->id_address, sizeof(id));
+    lane->cma.proven = status == UCS_OK && id == lane->super.key.worker_id;
+    if (!lane->cma.proven) {
+        lane->super.caps = 0;
+    }
+    if (status == UCS_ERR_UNSUPPORTED) {
+        ucs_log_once(UCS_LOG_LEVEL_DIAG,
+                     "cross-memory copies are denied (%s), so large messages are copied twice: see "
+                     "kernel.yama.ptrace_scope and the container's seccomp profile",
+                     strerror(errno));
+    }
+    return lane->cma.proven;
+}
+
+static bool uct_shm_peer_has_closed(const uct_shm_lane_t *lane)
+{
+    return __atomic_load_n(lane->rx.slot != NULL ? &lane->rx.slot->sender_closed
+                                                 : &lane->peer->inbox->closed,
+                           __ATOMIC_SEQ_CST);
+}
+
+/* The peer's close waits for this copy, or comes first and prevents it. */
+static ucs_status_t uct_shm_cma_guarded(uct_shm_lane_t *lane, bool is_put, void *buffer,
+                                        uint64_t remote_address, size_t length)
+{
+    uint32_t unused;
+    uint32_t *copying = lane->rx.slot != NULL ? &lane->rx.slot->receiver_copying : &unused;
+
+    __atomic_store_n(copying, 1, __ATOMIC_SEQ_CST);
+    ucs_status_t status = uct_shm_peer_has_closed(lane)
+                              ? UCS_ERR_CONNECTION_RESET
+                              : uct_shm_cma_call(lane, is_put, buffer, remote_address, length);
+    __atomic_store_n(copying, 0, __ATOMIC_RELEASE);
+    return status;
+}
+
+static ucs_status_t uct_shm_cma_part(uct_shm_lane_t *lane, bool is_put, const uct_rma_t *rma,
+                                     size_t offset, size_t length)
+{
+    return (is_put ? uct_shm_cma_guarded : uct_shm_cma_call)(
+        lane, is_put, (char *)rma->buffer + offset, rma->remote.address + offset, length);
+}
+
+/* A peer that closed may have reused its buffer while we read it. */
+static ucs_status_t uct_shm_cma_verdict(uct_shm_lane_t *lane, bool is_put, const uct_rma_t *rma,
+                                        ucs_status_t status)
+{
+    if (!is_put) {
+        ucs_memcheck_defined(rma->buffer, rma->length);
+        ucs_load_fence();
+        status = uct_shm_peer_has_closed(lane) ? UCS_ERR_CONNECTION_RESET : status;
+    }
+    if (status == UCS_ERR_CONNECTION_RESET) {
+        uct_shm_lane_break(lane, status);
+    }
+    return status;
+}
+
+/* Returns the chunk's index, or -1 if none is left. */
+static int64_t uct_shm_job_claim(uct_shm_job_t *job, bool from_front)
+{
+    uint64_t seen = __atomic_load_n(&job->unclaimed, __ATOMIC_RELAXED);
+
+    while (seen >> 32 < (uint32_t)seen) {
+        if (__atomic_compare_exchange_n(&job->unclaimed, &seen,
+                                        from_front ? seen + UCS_BIT(32) : seen - 1, false,
+                                        __ATOMIC_ACQUIRE, __ATOMIC_RELAXED)) {
+            return from_front ? (int64_t)(seen >> 32) : (int64_t)(uint32_t)seen - 1;
+        }
+    }
+    return -1;
+}
+
+void uct_shm_cma_help(uct_shm_lane_t *lane)
+{
+    uct_shm_job_t *job = &lane->rx.slot->job;
+    int64_t index;
+
+    if (lane->failure != UCS_OK || lane->super.watched || !uct_shm_cma_prove(lane)) {
+        return;
+    }
+    while ((index = uct_shm_job_claim(job, false)) >= 0) {
+        size_t offset = (size_t)index * job->chunk;
+        bool copied   = offset < job->length &&
+                      uct_shm_cma_guarded(lane, !job->to_helper,
+                                          (void *)(job->helper_address + offset),
+                                          job->leader_address + offset,
+                                          ucs_min(job->chunk, job->length - offset)) == UCS_OK;
+        job->failed |= !copied;
+        __atomic_add_fetch(&job->helped, 1, __ATOMIC_RELEASE);
+        if (!copied) {
+            return;
+        }
+    }
+}
+
+static bool uct_shm_job_is_over(const uct_shm_lane_t *lane)
+{
+    return __atomic_load_n(&lane->tx.slot->job.helped, __ATOMIC_ACQUIRE) == lane->cma.helper_chunks;
+}
+
+static ucs_status_t uct_shm_job_finish(uct_shm_lane_t *lane)
+{
+    const uct_rma_t *rma = &lane->cma.rma;
+    ucs_status_t status  = lane->cma.status;
+
+    if (status == UCS_OK && lane->tx.slot->job.failed && lane->cma.done < rma->length) {
+        lane->cma.no_helper = true;
+        status              = uct_shm_cma_part(lane, lane->cma.is_put, rma, lane->cma.done,
+                                               rma->length - lane->cma.done);
+    }
+    return uct_shm_cma_verdict(lane, lane->cma.is_put, rma, status);
+}
+
+bool uct_shm_cma_progress(uct_shm_lane_t *lane)
+{
+    uct_completion_t *comp = lane->cma.comp;
+    ucs_status_t status    = lane->failure;
+
+    if (lane->closing || lane->peer_dead) {
+        if (uct_shm_lane_is_in_use(lane)) {
+            return false;
+        }
+    } else if (uct_shm_job_is_over(lane)) {
+        status = uct_shm_job_finish(lane);
+    } else {
+        return false;
+    }
+    lane->cma.comp = NULL;
+    uct_completion_done(comp, status);
+    return true;
+}
+
+static ucs_status_t uct_shm_job_lead(uct_shm_lane_t *lane, bool is_put, const uct_rma_t *rma,
+                                     uct_completion_t *comp)
+{
+    uct_shm_job_t *job = &lane->tx.slot->job;
+    size_t pairs       = (rma->length - 1) / (2 * UCT_SHM_MAX_CHUNK) + 1;
+    size_t chunk       = ucs_align_up((rma->length - 1) / (2 * pairs) + 1, 4 * UCS_KIB);
+    uint32_t chunks    = (uint32_t)((rma->length - 1) / chunk + 1);
+    uint32_t ours      = 0;
+
+    job->leader_address = (uintptr_t)rma->buffer;
+    job->helper_address = rma->remote.address;
+    job->length         = rma->length;
+    job->chunk          = chunk;
+    job->to_helper      = is_put;
+    job->helped = job->failed = 0;
+    __atomic_store_n(&job->unclaimed, UCS_BIT(32) | chunks, __ATOMIC_RELEASE);
+    uct_shm_tx_ask_help(lane);
+
+    lane->cma.rma    = *rma;
+    lane->cma.is_put = is_put;
+    lane->cma.status = UCS_OK;
+    lane->cma.done   = 0;
+    do {
+        size_t length = ucs_min(chunk, rma->length - lane->cma.done);
+        if (lane->cma.status == UCS_OK) {
+            lane->cma.status = uct_shm_cma_part(lane, is_put, rma, lane->cma.done, length);
+        }
+        lane->cma.done += length;
+    } while (++ours < chunks && uct_shm_job_claim(job, true) >= 0);
+    lane->cma.helper_chunks = chunks - ours;
+
+    for (ucs_time_t limit = 0; !uct_shm_job_is_over(lane); ucs_cpu_relax()) {
+        ucs_time_t now = ucs_time_now();
+        if (limit == 0) {
+            limit = now + UCT_SHM_HELPER_PATIENCE;
+        } else if (now > limit) {
+            lane->cma.comp = comp;
+            uct_shm_lane_wait(lane);
+            return UCS_INPROGRESS;
+        }
+    }
+    return uct_shm_job_finish(lane);
+}
+
+static ucs_status_t uct_shm_cma_copy(uct_shm_lane_t *lane, bool is_put, const uct_rma_t *rma,
+                                     uct_completion_t *comp)
+{
+    if (lane->failure != UCS_OK) {
+        return UCS_ERR_CONNECTION_RESET;
+    }
+    /* A stopped writer would hold up the other end's close, which a watched lane may not risk. */
+    if ((is_put && lane->super.watched) || !uct_shm_cma_prove(lane)) {
+        return UCS_ERR_UNSUPPORTED;
+    }
+    if (rma->length >= UCT_SHM_MIN_JOB && !lane->super.watched && !lane->cma.no_helper &&
+        lane->cma.comp == NULL && lane->rx.slot != NULL) {
+        return uct_shm_job_lead(lane, is_put, rma, comp);
+    }
+    return uct_shm_cma_verdict(lane, is_put, rma,
+                               uct_shm_cma_part(lane, is_put, rma, 0, rma->length));
+}
+
+ucs_status_t uct_shm_get(uct_lane_t *base, const uct_rma_t *rma, uct_completion_t *comp)
+{
+    return uct_shm_cma_copy((uct_shm_lane_t *)base, false, rma, comp);
+}
+
+ucs_status_t uct_shm_put(uct_lane_t *base, const uct_rma_t *rma, uct_completion_t *comp)
+{
+    return uct_shm_cma_copy((uct_shm_lane_t *)base, true, rma, comp);
+}

@@ -1,0 +1,333 @@
+/* Reading rings, and the slower chores: bells, waiting lanes, dead peers, sleep. */
+#include "shm.h"
+
+#include <ucs/debug/log.h>
+
+#define UCT_SHM_BATCH      32 /* records of one lane in one progress call */
+#define UCT_SHM_ALWAYS_HOT 2  /* this many idle rings cost too little to be worth a bell */
+
+#define UCT_SHM_COOL_PERIOD       UCS_MSEC
+#define UCT_SHM_CHECK_PERIOD      (25 * UCS_MSEC) /* for peers whose failure is handled */
+#define UCT_SHM_FULL_CHECK_PERIOD UCS_SEC
+
+static void uct_shm_lane_fail(uct_shm_lane_t *lane, ucs_status_t status)
+{
+    uct_shm_lane_break(lane, status);
+    uct_shm_lane_stop(lane);
+    lane->super.iface->worker->upcalls->failed(&lane->super, status);
+}
+
+static bool uct_shm_rx_jump(uct_shm_lane_t *lane, size_t line)
+{
+    uct_shm_inbox_t *inbox = uct_shm_lane_iface(lane)->inbox;
+    size_t offset          = line * UCT_SHM_LINE;
+    size_t in_large        = offset - offsetof(uct_shm_inbox_t, large);
+
+    if (offset == (size_t)(lane->rx.slot->ring - (char *)inbox)) {
+        lane->rx.end = lane->rx.slot->ring + sizeof(lane->rx.slot->ring);
+    } else if (in_large < sizeof(inbox->large) && in_large % UCT_SHM_LARGE_SIZE == 0) {
+        lane->rx.end = (char *)inbox + offset + UCT_SHM_LARGE_SIZE;
+    } else {
+        return false;
+    }
+    lane->rx.place = (char *)inbox + offset;
+    return true;
+}
+
+static UCS_NOINLINE void uct_shm_rx_special(uct_shm_lane_t *lane, uint8_t id, size_t length)
+{
+    if (id == UCT_SHM_RECORD_HELP && lane->rx.place + UCT_SHM_LINE < lane->rx.end) {
+        lane->rx.place += UCT_SHM_LINE;
+        uct_shm_cma_help(lane);
+    } else if (id != UCT_SHM_RECORD_JUMP || !uct_shm_rx_jump(lane, length)) {
+        ucs_error("a peer on this host wrote a damaged record (id %u, length %zu) to shared "
+                  "memory: look for a stray write in that process", id, length);
+        uct_shm_lane_fail(lane, UCS_ERR_IO_ERROR);
+    }
+}
+
+static UCS_NOINLINE void uct_shm_rx_offer_room(uct_shm_lane_t *lane)
+{
+    if (__atomic_exchange_n(&lane->rx.slot->wants_room, 0, __ATOMIC_SEQ_CST)) {
+        uct_shm_wake_peer(lane);
+    }
+}
+
+static unsigned uct_shm_rx_drain(uct_shm_lane_t *lane)
+{
+    uct_shm_iface_t *iface        = uct_shm_lane_iface(lane);
+    const uct_handler_t *handlers = iface->super.worker->handlers;
+    unsigned count                = 0;
+
+    for (; count < UCT_SHM_BATCH && !lane->stopped; count++) {
+        uint64_t word = uct_shm_record_peek(lane);
+        if (word >> 32 != lane->rx.sequence) {
+            break;
+        }
+        char *record  = lane->rx.place;
+        size_t length = (uint32_t)word >> 8;
+        char *next    = record + uct_shm_record_size(length);
+        lane->rx.sequence++;
+        if (ucs_likely((uint8_t)word < UCT_MESSAGE_IDS && next < lane->rx.end)) {
+            lane->rx.place = next;
+            handlers[(uint8_t)word](&lane->super, record + sizeof(word), length);
+        } else {
+            uct_shm_rx_special(lane, (uint8_t)word, length);
+        }
+    }
+    __atomic_store_n(&lane->rx.slot->consumed, (uint32_t)(lane->rx.place - (char *)iface->inbox),
+                     __ATOMIC_RELEASE);
+    if (ucs_unlikely(lane->peer_sleeps)) {
+        uct_shm_rx_offer_room(lane);
+    }
+    return count;
+}
+
+static void uct_shm_lane_set_heat(uct_shm_lane_t *lane, uct_shm_heat_t heat)
+{
+    uint32_t notify = (heat == UCT_SHM_HOT ? 0 : UCT_SHM_NOTIFY_BELL) |
+                      (lane->super.iface->worker->wakeup ? UCT_SHM_NOTIFY_WAKE : 0);
+
+    lane->rx.heat = heat;
+    __atomic_store_n(&lane->rx.slot->notify, notify, __ATOMIC_SEQ_CST);
+}
+
+void uct_shm_lane_cool(uct_shm_lane_t *lane)
+{
+    uct_shm_iface_t *iface = uct_shm_lane_iface(lane);
+
+    for (unsigned i = 0; i < iface->num_hot; i++) {
+        if (iface->hot[i] == lane) {
+            iface->hot[i] = iface->hot[--iface->num_hot];
+        }
+    }
+    lane->rx.heat = UCT_SHM_COLD;
+}
+
+static unsigned uct_shm_answer_bell(uct_shm_iface_t *iface, unsigned index)
+{
+    uct_shm_lane_t *lane = index < iface->num_readers ? iface->readers[index] : NULL;
+    unsigned count       = 0;
+
+    if (lane == NULL) {
+        lane  = uct_shm_lane_accept(iface, index);
+        count = lane != NULL;
+    }
+    if (lane == NULL || lane->stopped) {
+        return count;
+    }
+    if (__atomic_load_n(&lane->rx.slot->sender_closed, __ATOMIC_ACQUIRE)) {
+        uct_shm_lane_break(lane, UCS_ERR_CONNECTION_RESET);
+    }
+    if (lane->rx.heat == UCT_SHM_COLD && iface->num_hot < UCT_SHM_MAX_HOT) {
+        iface->hot[iface->num_hot++] = lane;
+        uct_shm_lane_set_heat(lane, UCT_SHM_HOT);
+        if (iface->num_hot > UCT_SHM_ALWAYS_HOT) {
+            uct_poller_schedule(&iface->super.poller,
+                                iface->super.worker->now + UCT_SHM_COOL_PERIOD);
+        }
+    } else if (lane->rx.heat == UCT_SHM_COOLING) {
+        uct_shm_lane_set_heat(lane, UCT_SHM_HOT);
+    }
+    count += uct_shm_rx_drain(lane);
+    if (lane->rx.heat == UCT_SHM_COLD && !lane->stopped && uct_shm_lane_has_record(lane)) {
+        uct_shm_inbox_ring_bell(iface->inbox, index);
+    }
+    return count;
+}
+
+static unsigned uct_shm_answer_bells(uct_shm_iface_t *iface)
+{
+    uct_shm_inbox_t *inbox = iface->inbox;
+    unsigned count         = 0;
+
+    if (__atomic_load_n(&inbox->summary, __ATOMIC_RELAXED) == 0) {
+        return 0;
+    }
+    for (uint64_t words = __atomic_exchange_n(&inbox->summary, 0, __ATOMIC_SEQ_CST); words != 0;
+         words &= words - 1) {
+        unsigned word = __builtin_ctzll(words);
+        for (uint64_t bells = __atomic_exchange_n(&inbox->bells[word], 0, __ATOMIC_SEQ_CST);
+             bells != 0; bells &= bells - 1) {
+            count += uct_shm_answer_bell(iface, word * 64 + __builtin_ctzll(bells));
+        }
+    }
+    return count;
+}
+
+/* Does what the lane waits for, or puts it back on the list. */
+static unsigned uct_shm_lane_serve(uct_shm_lane_t *lane)
+{
+    const uct_upcalls_t *upcalls = lane->super.iface->worker->upcalls;
+    unsigned count               = lane->cma.comp != NULL && uct_shm_cma_progress(lane);
+
+    if (lane->cma.comp != NULL || (lane->closing && uct_shm_lane_is_in_use(lane))) {
+        uct_shm_lane_wait(lane);
+    } else if (lane->closing) {
+        upcalls->closed(&lane->super);
+        uct_shm_lane_free(lane);
+        return count + 1;
+    }
+    if (lane->stopped) {
+        return count;
+    }
+    if (lane->failure != UCS_OK) {
+        if (lane->rx.slot != NULL && uct_shm_lane_has_record(lane)) {
+            uct_shm_lane_wait(lane);
+            return count + uct_shm_rx_drain(lane);
+        }
+        uct_shm_lane_fail(lane, lane->failure);
+        return count + 1;
+    }
+    if (lane->tx.wanted != 0 && !uct_shm_tx_has_room(lane)) {
+        uct_shm_lane_wait(lane);
+    } else if (lane->tx.wanted != 0) {
+        lane->tx.wanted = 0;
+        upcalls->writable(&lane->super);
+        count++;
+    }
+    return count;
+}
+
+static UCS_NOINLINE unsigned uct_shm_progress_chores(uct_shm_iface_t *iface)
+{
+    unsigned count = uct_shm_answer_bells(iface);
+    ucs_list_t due;
+
+    ucs_list_init(&due);
+    ucs_list_splice_tail(&due, &iface->waiting);
+    while (!ucs_list_is_empty(&due)) {
+        uct_shm_lane_t *lane = ucs_list_first(&due, uct_shm_lane_t, waiting_link);
+        ucs_list_del_init(&lane->waiting_link);
+        count += uct_shm_lane_serve(lane);
+    }
+    return count;
+}
+
+UCS_INLINE bool uct_shm_has_chores(const uct_shm_iface_t *iface)
+{
+    return __atomic_load_n(&iface->inbox->summary, __ATOMIC_RELAXED) != 0 ||
+           !ucs_list_is_empty(&iface->waiting);
+}
+
+static UCS_NOINLINE unsigned uct_shm_progress_from(uct_shm_iface_t *iface, unsigned first)
+{
+    unsigned count = uct_shm_rx_drain(iface->hot[first]);
+
+    for (unsigned i = first + 1; i < iface->num_hot; i++) {
+        if (uct_shm_lane_has_record(iface->hot[i])) {
+            count += uct_shm_rx_drain(iface->hot[i]);
+        }
+    }
+    return ucs_unlikely(uct_shm_has_chores(iface)) ? count + uct_shm_progress_chores(iface) : count;
+}
+
+/* Only tail calls, so that an idle poll saves no registers. */
+unsigned uct_shm_progress(uct_poller_t *poller)
+{
+    uct_shm_iface_t *iface = (uct_shm_iface_t *)poller;
+
+    for (unsigned i = 0; i < iface->num_hot; i++) {
+        if (uct_shm_lane_has_record(iface->hot[i])) {
+            return uct_shm_progress_from(iface, i);
+        }
+    }
+    return ucs_unlikely(uct_shm_has_chores(iface)) ? uct_shm_progress_chores(iface) : 0;
+}
+
+static void uct_shm_cool_idle_lanes(uct_shm_iface_t *iface)
+{
+    unsigned staying = iface->num_hot;
+
+    for (unsigned i = iface->num_hot; i-- > 0;) {
+        uct_shm_lane_t *lane = iface->hot[i];
+        bool idle = lane->rx.sequence == lane->rx.sequence_at_tick && !uct_shm_lane_has_record(lane);
+        lane->rx.sequence_at_tick = lane->rx.sequence;
+        if (!idle || staying <= UCT_SHM_ALWAYS_HOT) {
+            continue;
+        }
+        staying--;
+        if (lane->rx.heat == UCT_SHM_COOLING) {
+            uct_shm_lane_cool(lane);
+        } else {
+            uct_shm_lane_set_heat(lane, UCT_SHM_COOLING);
+        }
+    }
+}
+
+static unsigned uct_shm_check_peers(uct_shm_iface_t *iface, ucs_time_t now, bool all)
+{
+    unsigned count = 0;
+
+    ucs_list_for_each(uct_shm_lane_t, lane, &iface->lanes, link) {
+        if (lane->tx.slot == NULL || lane->peer_dead || !(all || lane->super.watched)) {
+            continue;
+        }
+        lane->peer_dead = !uct_shm_inbox_is_alive(lane->peer, now);
+        if (lane->peer_dead || (lane->failure == UCS_OK && lane->rx.slot == NULL &&
+                                __atomic_load_n(&lane->tx.slot->receiver_closed, __ATOMIC_RELAXED))) {
+            uct_shm_lane_break(lane, UCS_ERR_CONNECTION_RESET);
+            count++;
+        } else if (lane->rx.slot != NULL && !lane->stopped && uct_shm_lane_has_record(lane)) {
+            /* No memory model bounds how late a store may show: this backs up the cooling. */
+            uct_shm_inbox_ring_bell(iface->inbox, (unsigned)(lane->rx.slot - iface->inbox->slots));
+        }
+    }
+    return count;
+}
+
+unsigned uct_shm_tick(uct_poller_t *poller, ucs_time_t now)
+{
+    uct_shm_iface_t *iface = (uct_shm_iface_t *)poller;
+    unsigned count         = 0;
+
+    uct_shm_cool_idle_lanes(iface);
+    if (now >= iface->next_check) {
+        bool all          = now >= iface->next_full_check;
+        iface->next_check = now + UCT_SHM_CHECK_PERIOD;
+        count             = uct_shm_check_peers(iface, now, all);
+        if (all) {
+            iface->next_full_check = now + UCT_SHM_FULL_CHECK_PERIOD;
+            uct_shm_sweep_abandoned(iface);
+        }
+    }
+    if (iface->num_hot > UCT_SHM_ALWAYS_HOT) {
+        uct_poller_schedule(poller, now + UCT_SHM_COOL_PERIOD);
+    } else if (!ucs_list_is_empty(&iface->lanes) || iface->num_abandoned > 0) {
+        uct_poller_schedule(poller, iface->next_check);
+    }
+    return count;
+}
+
+ucs_status_t uct_shm_arm(uct_poller_t *poller, ucs_time_t *deadline)
+{
+    uct_shm_iface_t *iface = (uct_shm_iface_t *)poller;
+
+    uct_shm_wake_clear(iface);
+    (void)__atomic_exchange_n(&iface->inbox->sleeping, 1, __ATOMIC_SEQ_CST);
+    ucs_list_for_each(uct_shm_lane_t, lane, &iface->waiting, waiting_link) {
+        if (lane->failure != UCS_OK || lane->cma.comp != NULL || lane->tx.wanted == 0) {
+            return UCS_ERR_BUSY;
+        }
+        (void)__atomic_exchange_n(&lane->tx.slot->wants_room, 1, __ATOMIC_SEQ_CST);
+        if (uct_shm_tx_has_room(lane)) {
+            return UCS_ERR_BUSY;
+        }
+    }
+    if (__atomic_load_n(&iface->inbox->summary, __ATOMIC_RELAXED) != 0) {
+        return UCS_ERR_BUSY;
+    }
+    ucs_list_for_each(uct_shm_lane_t, lane, &iface->lanes, link) {
+        if (lane->stopped) {
+            continue;
+        }
+        if (lane->rx.slot != NULL && uct_shm_lane_has_record(lane)) {
+            uct_shm_inbox_ring_bell(iface->inbox, (unsigned)(lane->rx.slot - iface->inbox->slots));
+            return UCS_ERR_BUSY;
+        }
+        *deadline = ucs_min(*deadline, lane->super.watched
+                                           ? iface->next_check
+                                           : ucs_max(iface->next_check, iface->next_full_check));
+    }
+    return UCS_OK;
+}

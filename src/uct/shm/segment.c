@@ -1,0 +1,127 @@
+#include "segment.h"
+
+#include <ucs/sys/sys.h>
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <sys/mman.h>
+#include <sys/shm.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#define UCT_SHM_PATH_MAX 48
+
+static void *uct_shm_mapped(void *base)
+{
+    return base == MAP_FAILED ? NULL : base;
+}
+
+static void *uct_shm_sysv_create(void *fixed, size_t length, uct_shm_name_t *name)
+{
+    struct shmid_ds state = {0};
+    int id                = shmget(IPC_PRIVATE, length, IPC_CREAT | SHM_NORESERVE | 0600);
+
+    if (id < 0) {
+        return NULL;
+    }
+    void *base = uct_shm_mapped(shmat(id, fixed, fixed != NULL ? SHM_REMAP : 0));
+    int error  = errno;
+    shmctl(id, IPC_RMID, NULL);
+    shmctl(id, IPC_STAT, &state);
+    *name = (uct_shm_name_t){(uint32_t)id, (uint32_t)state.shm_ctime, 0,
+                             ucs_namespace_id(UCS_NAMESPACE_IPC)};
+    errno = error;
+    return base;
+}
+
+static void *uct_shm_memfd_create(void *fixed, size_t length, uct_shm_name_t *name)
+{
+    struct stat state;
+    void *base = NULL;
+    int fd;
+
+    while ((fd = memfd_create("laneway", MFD_CLOEXEC)) < 0) {
+        if (!ucs_fd_limit_raise()) {
+            return NULL;
+        }
+    }
+    if (fchmod(fd, 0600) == 0 && ftruncate(fd, (off_t)length) == 0 && fstat(fd, &state) == 0) {
+        base = uct_shm_mapped(mmap(fixed, length, PROT_READ | PROT_WRITE,
+                                   MAP_SHARED | (fixed != NULL ? MAP_FIXED : 0), fd, 0));
+    }
+    if (base == NULL) {
+        int error = errno;
+        close(fd);
+        errno = error;
+        return NULL;
+    }
+    *name = (uct_shm_name_t){(uint32_t)fd, (uint32_t)state.st_ino, (uint32_t)getpid(),
+                             ucs_namespace_id(UCS_NAMESPACE_PID)};
+    return base;
+}
+
+void *uct_shm_segment_create(bool sysv, void *fixed, size_t length, uct_shm_name_t *name)
+{
+    return (sysv ? uct_shm_sysv_create : uct_shm_memfd_create)(fixed, length, name);
+}
+
+void uct_shm_segment_withdraw(const uct_shm_name_t *name)
+{
+    if (name->pid != 0) {
+        close((int)name->id);
+    }
+}
+
+static const char *uct_shm_memfd_path(const uct_shm_name_t *name, char *path)
+{
+    snprintf(path, UCT_SHM_PATH_MAX, "/proc/%u/fd/%u", name->pid, name->id);
+    return path;
+}
+
+/* 0, with errno set, if there is no such segment. */
+static size_t uct_shm_segment_size(const uct_shm_name_t *name)
+{
+    char path[UCT_SHM_PATH_MAX];
+    struct shmid_ds segment;
+    struct stat file;
+
+    errno = ENOENT;
+    if (name->pid == 0) {
+        bool found = shmctl((int)name->id, IPC_STAT, &segment) == 0 &&
+                     (uint32_t)segment.shm_ctime == name->stamp;
+        return found ? segment.shm_segsz : 0;
+    }
+    bool found = stat(uct_shm_memfd_path(name, path), &file) == 0 &&
+                 (uint32_t)file.st_ino == name->stamp && S_ISREG(file.st_mode) &&
+                 file.st_nlink == 0;
+    return found ? (size_t)file.st_size : 0;
+}
+
+void *uct_shm_segment_attach(const uct_shm_name_t *name, size_t length)
+{
+    char path[UCT_SHM_PATH_MAX];
+    int fd;
+
+    if (length == 0 || uct_shm_segment_size(name) != length) {
+        return NULL;
+    }
+    if (name->pid == 0) {
+        return uct_shm_mapped(shmat((int)name->id, NULL, 0));
+    }
+    while ((fd = open(uct_shm_memfd_path(name, path), O_RDWR | O_CLOEXEC)) < 0) {
+        if (!ucs_fd_limit_raise()) {
+            return NULL;
+        }
+    }
+    void *base = uct_shm_mapped(mmap(NULL, length, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0));
+    int error  = errno;
+    close(fd);
+    errno = error;
+    return base;
+}
+
+bool uct_shm_segment_exists(const uct_shm_name_t *name)
+{
+    return uct_shm_segment_size(name) != 0;
+}

@@ -1,0 +1,202 @@
+/* Writing records into the peer's ring. */
+#include "shm.h"
+
+#include <ucs/sys/copy.h>
+
+/* A ring holds at least three messages, so that both ends can copy at once. */
+#define UCT_SHM_SMALL_MESSAGE (4 * UCS_KIB + 120)
+#define UCT_SHM_LARGE_MESSAGE (8 * UCS_KIB + 120)
+
+/* A large ring goes to a lane that stays busy, not to each one of a passing all-to-all. */
+#define UCT_SHM_GROW_AFTER (256 * UCS_KIB)
+
+/* What an inject's payload has of the first line. */
+#define UCT_SHM_FIRST_LINE (UCT_SHM_LINE - 2 * sizeof(uint64_t))
+
+static void uct_shm_tx_set_ring(uct_shm_lane_t *lane, char *start, size_t size, uint32_t message)
+{
+    lane->tx.start          = start;
+    lane->tx.end            = start + size;
+    lane->super.max_message = message;
+    lane->super.max_inject  = message - sizeof(uint64_t);
+}
+
+/* Old payload where the next record will start must not pass for that record. Looking is cheaper
+ * than clearing, which would take the line out of the receiver's cache. */
+UCS_INLINE void uct_shm_tx_defuse(char *next, uint32_t sequence)
+{
+    if (ucs_unlikely(__atomic_load_n((uint64_t *)next, __ATOMIC_RELAXED) >> 32 == sequence)) {
+        __atomic_store_n((uint64_t *)next, (uint64_t)(sequence - 1) << 32, __ATOMIC_RELAXED);
+    }
+}
+
+void uct_shm_tx_init(uct_shm_lane_t *lane, uct_shm_slot_t *slot)
+{
+    uct_shm_tx_set_ring(lane, slot->ring, sizeof(slot->ring), UCT_SHM_SMALL_MESSAGE);
+    lane->tx.slot     = slot;
+    lane->tx.place    = slot->ring;
+    lane->tx.limit    = lane->tx.end - UCT_SHM_LINE;
+    lane->tx.sequence = 1;
+    slot->consumed    = (uint32_t)(slot->ring - (char *)lane->peer->inbox);
+    uct_shm_tx_defuse(slot->ring, lane->tx.sequence);
+}
+
+static UCS_NOINLINE bool uct_shm_tx_notify(uct_shm_lane_t *lane)
+{
+    uct_shm_inbox_t *inbox = lane->peer->inbox;
+
+    if (__atomic_load_n(&lane->tx.slot->notify, __ATOMIC_RELAXED) & UCT_SHM_NOTIFY_BELL) {
+        uct_shm_inbox_ring_bell(inbox, (unsigned)(lane->tx.slot - inbox->slots));
+    }
+    uct_shm_wake_peer(lane);
+    return true;
+}
+
+UCS_INLINE void uct_shm_tx_publish(uct_shm_lane_t *lane, uint8_t id, size_t length, char *next)
+{
+    char *record  = lane->tx.place;
+    uint64_t word = (uint64_t)lane->tx.sequence << 32 | length << 8 | id;
+
+    lane->tx.place = next;
+    uct_shm_tx_defuse(next, ++lane->tx.sequence);
+    __atomic_store_n((uint64_t *)record, word, __ATOMIC_RELEASE);
+}
+
+/* No fence stands between the record and the look at `notify`. The receiver makes up for that: it
+ * goes on polling for a while after it has asked for the bell. */
+UCS_INLINE bool uct_shm_tx_commit(uct_shm_lane_t *lane, uint8_t id, size_t length)
+{
+    uct_shm_tx_publish(lane, id, length, lane->tx.place + uct_shm_record_size(length));
+    __atomic_signal_fence(__ATOMIC_SEQ_CST);
+    return ucs_likely(__atomic_load_n(&lane->tx.slot->notify, __ATOMIC_RELAXED) == 0) ||
+           uct_shm_tx_notify(lane);
+}
+
+static char *uct_shm_tx_reader(const uct_shm_lane_t *lane)
+{
+    char *reader =
+        (char *)lane->peer->inbox + __atomic_load_n(&lane->tx.slot->consumed, __ATOMIC_ACQUIRE);
+
+    /* Outside the ring, it has yet to follow us from the small one. */
+    return reader < lane->tx.start || reader >= lane->tx.end ? lane->tx.start : reader;
+}
+
+static void uct_shm_tx_jump(uct_shm_lane_t *lane)
+{
+    size_t line = (size_t)(lane->tx.start - (char *)lane->peer->inbox) / UCT_SHM_LINE;
+
+    uct_shm_tx_publish(lane, UCT_SHM_RECORD_JUMP, line, lane->tx.start);
+}
+
+static void uct_shm_tx_grow(uct_shm_lane_t *lane)
+{
+    int index = uct_shm_inbox_claim_large(lane->peer->inbox);
+
+    lane->tx.carried = 0;
+    if (index >= 0) {
+        lane->tx.slot->large_ring = (uint8_t)(index + 1);
+        uct_shm_tx_set_ring(lane, lane->peer->inbox->large[index], UCT_SHM_LARGE_SIZE,
+                            UCT_SHM_LARGE_MESSAGE);
+        uct_shm_tx_jump(lane);
+    }
+}
+
+/* Makes `size` bytes fit between `place` and `limit`, if the receiver has left that much. */
+static UCS_NOINLINE bool uct_shm_tx_make_room(uct_shm_lane_t *lane, size_t size)
+{
+    if (lane->failure != UCS_OK) {
+        return false;
+    }
+    lane->tx.cramped |= size > UCS_KIB;
+    if (lane->tx.carried >= UCT_SHM_GROW_AFTER && lane->tx.cramped &&
+        lane->tx.start == lane->tx.slot->ring) {
+        uct_shm_tx_grow(lane);
+    }
+    char *reader   = uct_shm_tx_reader(lane);
+    lane->tx.limit = (reader > lane->tx.place ? reader : lane->tx.end) - UCT_SHM_LINE;
+    if (lane->tx.place + size <= lane->tx.limit) {
+        return true;
+    }
+    if (reader > lane->tx.place || lane->tx.start + size + UCT_SHM_LINE > reader) {
+        lane->tx.cramped = true;
+        return false;
+    }
+    lane->tx.carried += (size_t)(lane->tx.place - lane->tx.start);
+    lane->tx.limit = reader - UCT_SHM_LINE;
+    uct_shm_tx_jump(lane);
+    return true;
+}
+
+UCS_INLINE bool uct_shm_tx_fits(const uct_shm_lane_t *lane, size_t length)
+{
+    return (uintptr_t)lane->tx.place + uct_shm_record_size(length) <= (uintptr_t)lane->tx.limit;
+}
+
+UCS_INLINE bool uct_shm_tx_reserve(uct_shm_lane_t *lane, size_t length)
+{
+    return ucs_likely(uct_shm_tx_fits(lane, length)) ||
+           uct_shm_tx_make_room(lane, uct_shm_record_size(length));
+}
+
+/* Waits for a good part of the ring, or the two ends would fight over each line. */
+bool uct_shm_tx_has_room(const uct_shm_lane_t *lane)
+{
+    const char *reader = uct_shm_tx_reader(lane);
+    ptrdiff_t wanted   = ucs_max(lane->tx.wanted, (lane->tx.end - lane->tx.start) / 8);
+
+    if (reader > lane->tx.place) {
+        return reader - lane->tx.place > wanted;
+    }
+    return lane->tx.end - lane->tx.place > wanted || reader - lane->tx.start > wanted;
+}
+
+bool uct_shm_tx_ask_help(uct_shm_lane_t *lane)
+{
+    return uct_shm_tx_reserve(lane, 0) && uct_shm_tx_commit(lane, UCT_SHM_RECORD_HELP, 0);
+}
+
+static UCS_NOINLINE bool uct_shm_inject_long(uct_shm_lane_t *lane, uint8_t id, uint64_t header,
+                                             const char *payload, size_t length)
+{
+    if (!uct_shm_tx_reserve(lane, sizeof(header) + length)) {
+        return false;
+    }
+    uint64_t *record = (uint64_t *)lane->tx.place;
+    /* The receiver polls the first line, so that one is written last and in one go. */
+    if (length > UCT_SHM_FIRST_LINE) {
+        ucs_copy((char *)record + UCT_SHM_LINE, payload + UCT_SHM_FIRST_LINE,
+                 length - UCT_SHM_FIRST_LINE);
+    }
+    ucs_copy_short(record + 2, payload, ucs_min(length, UCT_SHM_FIRST_LINE));
+    record[1] = header;
+    return uct_shm_tx_commit(lane, id, sizeof(header) + length);
+}
+
+bool uct_shm_inject(uct_lane_t *base, uint8_t id, uint64_t header, const void *payload,
+                    size_t length)
+{
+    uct_shm_lane_t *lane = (uct_shm_lane_t *)base;
+    uint64_t *record     = (uint64_t *)lane->tx.place;
+
+    if (ucs_unlikely(length > UCT_SHM_FIRST_LINE || lane->tx.place >= lane->tx.limit)) {
+        return uct_shm_inject_long(lane, id, header, payload, length);
+    }
+    ucs_copy_short(record + 2, payload, length);
+    record[1] = header;
+    return uct_shm_tx_commit(lane, id, sizeof(header) + length);
+}
+
+ucs_status_t uct_shm_send(uct_lane_t *base, const uct_message_t *message, uct_completion_t *comp)
+{
+    uct_shm_lane_t *lane = (uct_shm_lane_t *)base;
+    size_t length        = message->header_length + message->length;
+
+    if (!uct_shm_tx_reserve(lane, length)) {
+        lane->tx.wanted = ucs_max(lane->tx.wanted, (uint32_t)uct_shm_record_size(length));
+        uct_shm_lane_wait(lane);
+        return UCS_ERR_NO_RESOURCE;
+    }
+    length = uct_message_write(message, lane->tx.place + sizeof(uint64_t));
+    uct_shm_tx_commit(lane, message->id, length);
+    return UCS_OK;
+}

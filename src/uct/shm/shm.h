@@ -1,0 +1,173 @@
+/* The shared-memory transport: messages through the peer's inbox, bulk data by cross-memory copy. */
+#ifndef UCT_SHM_SHM_H_
+#define UCT_SHM_SHM_H_
+
+#include "inbox.h"
+
+#include <uct/api/uct.h>
+
+#define UCT_SHM_MAX_HOT 32 /* rings that are polled directly */
+
+/* Record ids beyond those of messages. */
+enum {
+    UCT_SHM_RECORD_JUMP = UCT_MESSAGE_IDS, /* go on at the line that the length field gives */
+    UCT_SHM_RECORD_HELP                    /* the slot has a job */
+};
+
+typedef struct {
+    uct_domain_t super;
+    uct_resource_t resources[3];
+    const uct_resource_t *posix; /* each is NULL unless selected */
+    const uct_resource_t *sysv;
+    const uct_resource_t *cma;
+    uint32_t ipc_namespace;
+    uint32_t pid_namespace;
+} uct_shm_domain_t;
+
+typedef enum {
+    UCT_SHM_COLD,    /* read when its bell rings */
+    UCT_SHM_COOLING, /* polled until the sender has surely seen that it must ring */
+    UCT_SHM_HOT
+} uct_shm_heat_t;
+
+typedef struct {
+    uct_lane_t super;
+
+    struct {
+        char *place;
+        char *limit; /* a record may end here: one more line is free */
+        uct_shm_slot_t *slot; /* NULL if the peer's inbox could not be opened */
+        uint32_t sequence;
+        uint32_t wanted; /* the size of a refused record, until `writable` */
+        char *start;
+        char *end;
+        uint64_t carried; /* bytes, up to the last lap */
+        bool cramped;     /* a large ring would have helped */
+    } tx;
+
+    struct {
+        char *place;
+        uint32_t sequence;
+        uint32_t sequence_at_tick;
+        uct_shm_slot_t *slot; /* NULL until the peer's end is known */
+        char *end;
+        uct_shm_heat_t heat;
+    } rx;
+
+    bool stopped; /* closing or failed: nothing more is delivered */
+    bool closing;
+    bool peer_sleeps;
+    bool peer_dead;
+    ucs_status_t failure; /* to report once the ring is empty */
+    uct_shm_mapping_t *peer;
+    uint64_t serial;
+
+    struct {
+        bool proven;    /* the pid is the peer's, and we may read it */
+        bool no_helper; /* the peer may not reach us */
+        uct_completion_t *comp; /* while the helper holds the last chunks of a job */
+        uct_rma_t rma;
+        bool is_put;
+        size_t done; /* from the front */
+        uint32_t helper_chunks;
+        ucs_status_t status;
+    } cma;
+
+    ucs_list_t link;
+    ucs_list_t waiting_link;
+    ucs_hash_node_t unjoined; /* while rx.slot is NULL and it has not stopped */
+} uct_shm_lane_t;
+
+typedef struct {
+    uct_iface_t super;
+    uct_shm_inbox_t *inbox;
+    ucs_list_t waiting; /* lanes that need a look in every progress call */
+    unsigned num_hot;
+    uct_shm_lane_t *hot[UCT_SHM_MAX_HOT];
+
+    uct_shm_mapping_t *mapping;
+    uct_shm_address_t address;
+    void *life; /* a page that only this process maps; NULL with a memfd */
+    int wake_fd;
+    uint64_t last_serial;
+    ucs_time_t next_check;
+    ucs_time_t next_full_check;
+    ucs_list_t lanes;
+    ucs_hash_t unjoined;
+    uct_shm_lane_t **readers; /* by slot */
+    unsigned num_readers;
+    unsigned num_abandoned; /* slots that we closed and their senders have not */
+} uct_shm_iface_t;
+
+UCS_INLINE uct_shm_iface_t *uct_shm_lane_iface(const uct_shm_lane_t *lane)
+{
+    return (uct_shm_iface_t *)lane->super.iface;
+}
+
+UCS_INLINE uct_shm_domain_t *uct_shm_iface_domain(const uct_shm_iface_t *iface)
+{
+    return (uct_shm_domain_t *)iface->super.domain;
+}
+
+UCS_INLINE void uct_shm_lane_wait(uct_shm_lane_t *lane)
+{
+    if (ucs_list_is_empty(&lane->waiting_link)) {
+        ucs_list_add_tail(&uct_shm_lane_iface(lane)->waiting, &lane->waiting_link);
+    }
+}
+
+/* A record is a word, {sequence:32, length:24, id:8}, and then `length` bytes. */
+UCS_INLINE size_t uct_shm_record_size(size_t length)
+{
+    return ucs_align_up(sizeof(uint64_t) + length, UCT_SHM_LINE);
+}
+
+UCS_INLINE uint64_t uct_shm_record_peek(const uct_shm_lane_t *lane)
+{
+    return __atomic_load_n((uint64_t *)lane->rx.place, __ATOMIC_ACQUIRE);
+}
+
+UCS_INLINE bool uct_shm_lane_has_record(const uct_shm_lane_t *lane)
+{
+    return uct_shm_record_peek(lane) >> 32 == lane->rx.sequence;
+}
+
+/* send.c */
+void uct_shm_tx_init(uct_shm_lane_t *lane, uct_shm_slot_t *slot);
+bool uct_shm_tx_has_room(const uct_shm_lane_t *lane);
+bool uct_shm_tx_ask_help(uct_shm_lane_t *lane);
+bool uct_shm_inject(uct_lane_t *base, uint8_t id, uint64_t header, const void *payload,
+                    size_t length);
+ucs_status_t uct_shm_send(uct_lane_t *base, const uct_message_t *message, uct_completion_t *comp);
+
+/* progress.c */
+unsigned uct_shm_progress(uct_poller_t *poller);
+unsigned uct_shm_tick(uct_poller_t *poller, ucs_time_t now);
+ucs_status_t uct_shm_arm(uct_poller_t *poller, ucs_time_t *deadline);
+void uct_shm_lane_cool(uct_shm_lane_t *lane);
+
+/* wake.c */
+ucs_status_t uct_shm_wake_listen(uct_shm_iface_t *iface);
+void uct_shm_wake_clear(uct_shm_iface_t *iface);
+void uct_shm_wake_peer(uct_shm_lane_t *lane);
+
+/* lane.c */
+ucs_status_t uct_shm_lane_open(uct_iface_t *base, const uct_peer_t *peer, uint64_t channel,
+                               uint8_t path, uct_lane_t **lane_p);
+void uct_shm_lane_close(uct_lane_t *base);
+/* The lane that reads a slot which had no reader, or NULL. */
+uct_shm_lane_t *uct_shm_lane_accept(uct_shm_iface_t *iface, unsigned index);
+void uct_shm_lane_break(uct_shm_lane_t *lane, ucs_status_t status);
+void uct_shm_lane_stop(uct_shm_lane_t *lane);
+bool uct_shm_lane_is_in_use(const uct_shm_lane_t *lane);
+void uct_shm_lane_free(uct_shm_lane_t *lane);
+void uct_shm_sweep_abandoned(uct_shm_iface_t *iface);
+
+/* cma.c */
+ucs_status_t uct_shm_get(uct_lane_t *base, const uct_rma_t *rma, uct_completion_t *comp);
+ucs_status_t uct_shm_put(uct_lane_t *base, const uct_rma_t *rma, uct_completion_t *comp);
+void uct_shm_cma_help(uct_shm_lane_t *lane);
+/* Completes the lane's job if it can. */
+bool uct_shm_cma_progress(uct_shm_lane_t *lane);
+
+#endif
