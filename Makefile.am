@@ -57,12 +57,12 @@ include src/ucs/net/Makefile.am
 include src/ucs/rcache/Makefile.am
 include src/ucm/Makefile.am
 include src/uct/Makefile.am
+include src/uct/shm/Makefile.am
 include src/uct/tcp/Makefile.am
 include src/uct/ib/Makefile.am
 include src/uct/ib/srd/Makefile.am
 include src/ucp/Makefile.am
 include src/ucp/api/Makefile.am
-include src/ucp/cm/Makefile.am
 include src/tools/perftest/Makefile.am
 include src/tools/info/Makefile.am
 include src/tools/run/Makefile.am

@@ -106,9 +106,11 @@ struct uct_lane {
     /* Set by the caller, perhaps later: either end handles peer failure. The transport then
      * notices a dead peer even when idle, and `closed` never waits for the peer. */
     bool watched;
+    bool impatient; /* set by the caller: there is another way to try, so give up connecting soon */
     uint64_t peer_domain_id; /* known by the time that caps has a bit */
     uct_lane_key_t key;
     const uct_resource_t *resource;
+    char trouble[112]; /* for the user, by the time of `failed`; may be empty */
 };
 
 /* Counts operations in flight. The caller raises `count` before each post and lowers it again
@@ -213,7 +215,8 @@ struct uct_transport {
                                  uct_domain_list_t *list);
     void (*domain_close)(uct_domain_t *domain);
 
-    /* Allocates the iface and calls uct_iface_init on it first. */
+    /* Allocates the iface and calls uct_iface_init on it first. With UCS_ERR_NO_DEVICE the worker
+     * does without it. */
     ucs_status_t (*iface_open)(uct_domain_t *domain, uct_worker_t *worker, uint8_t index,
                                uct_iface_t **iface_p);
     /* Ends and frees every lane as `closed` describes, but at once, with no upcall and no

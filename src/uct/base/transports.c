@@ -13,6 +13,8 @@ extern const uct_transport_t uct_tcp_transport;
 
 static const uct_transport_t *uct_transport_list[UCT_MAX_TRANSPORTS + 1] = {
     &uct_self_transport,
+    &uct_shm_transport,
+    &uct_tcp_transport,
 };
 
 const uct_transport_t *const *uct_transports(void)

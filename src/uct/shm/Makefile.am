@@ -1,0 +1,14 @@
+## Included from the top Makefile.am, which explains the conventions.
+
+libuct_la_SOURCES += \
+    src/uct/shm/cma.c \
+    src/uct/shm/inbox.c \
+    src/uct/shm/inbox.h \
+    src/uct/shm/lane.c \
+    src/uct/shm/progress.c \
+    src/uct/shm/segment.c \
+    src/uct/shm/segment.h \
+    src/uct/shm/send.c \
+    src/uct/shm/shm.c \
+    src/uct/shm/shm.h \
+    src/uct/shm/wake.c
