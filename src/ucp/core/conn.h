@@ -1,0 +1,242 @@
+/* A connection: the lanes, queues and protocol state of an endpoint that is in use. */
+#ifndef UCP_CORE_CONN_H_
+#define UCP_CORE_CONN_H_
+
+#include "desc.h"
+#include "ep.h"
+#include "request.h"
+
+#include <ucs/debug/log.h>
+
+BEGIN_C_DECLS
+
+/* Each end may have opened a main lane and its own rails. */
+#define UCP_MAX_LANES (2 * UCP_MAX_RAILS)
+
+/* The most that is sent with no completion, which makes the transport copy it. */
+#define UCP_MAX_COPIED (8 * UCS_KIB)
+
+typedef struct {
+    uct_lane_t *lane; /* NULL in a free place */
+    bool is_accepted;
+    bool has_failed;
+    ucp_request_t *placing; /* whose DATA the lane is reading in place; NULL for the sink's */
+    size_t placing_length;
+} ucp_conn_lane_t;
+
+/* Where the fragments of the eager message under way go. */
+typedef struct {
+    size_t left;
+    ucp_request_t *request;
+    ucp_desc_t *desc;
+    char *dest; /* in the descriptor */
+    void (*on_whole)(ucp_conn_t *conn, ucp_desc_t *desc);
+    bool has_seen_first; /* its header was handled when the lane asked where to place it */
+} ucp_sink_t;
+
+struct ucp_conn {
+    uct_lane_t *lane;    /* carries everything that is ordered */
+    size_t inject_limit; /* a shorter payload may skip the queue; 0 if none may */
+    bool (*inject)(uct_lane_t *lane, uint8_t id, uint64_t header, const void *payload, size_t length);
+    uint64_t *counts;    /* the worker's, for this lane's iface */
+    ucp_worker_t *worker;
+    ucp_ep_t *ep;
+    size_t rndv_threshold;
+    bool is_dirty;    /* on the worker's list, or failed */
+    bool is_observed; /* somebody waits for its requests to end */
+    bool is_greeted;  /* our first notice has left, so the lane can no longer be swapped */
+    bool notice_due;
+    ucs_status_t status; /* once not UCS_OK, nothing is sent */
+
+    ucs_list_t pending;  /* in order */
+    ucs_list_t bulk;     /* in no order: rendezvous data and replies */
+    ucs_list_t waiting;  /* for the peer or the lanes */
+    ucs_list_t canceled; /* for the last lane to close */
+    ucs_list_t issued;   /* what a flush waits for, oldest first, by `order` */
+    bool bulk_first;
+
+    uint8_t notice_flags;
+    uint8_t peer_flags;
+    ucs_status_t refused_write; /* to tell the peer */
+    ucs_status_t write_status;  /* told by the peer, for the next flush */
+    uint32_t writes_sent;
+    uint32_t writes_acked;
+    uint32_t writes_done;
+    uint64_t clean_epoch; /* all operations from before this fence are complete */
+
+    ucp_sink_t sink;
+    ucs_list_t stream_data;
+    ucs_list_t stream_receives;
+    ucs_list_t stream_link;
+
+    uint64_t id;
+    ucs_list_t dirty_link;
+    ucs_list_t needy_link;
+
+    uint64_t last_choice; /* the rank of the route being tried */
+    bool is_patient;      /* the second round of tries */
+    bool has_rails;
+    char *tried;          /* what went wrong with each */
+    struct ucp_conn_request *handshake; /* of a client or server */
+
+    bool is_torn_down;
+    bool has_lost_work;
+    bool lanes_flushed;
+    ucs_time_t teardown_at;
+    uct_completion_t lane_flush;
+    ucp_request_t *close_request;
+    unsigned num_lanes;
+    ucp_conn_lane_t lanes[UCP_MAX_LANES];
+};
+
+/* Stands in for the connection of an unused endpoint, so that fast paths need no test for one. */
+extern const ucp_conn_t ucp_conn_unused;
+
+/* NULL without memory. This opens no lane. */
+ucp_conn_t *ucp_conn_create(ucp_ep_t *ep);
+void ucp_conn_free(ucp_conn_t *conn);
+
+UCS_INLINE bool ucp_ep_is_used(const ucp_ep_t *ep)
+{
+    return ep->conn != &ucp_conn_unused;
+}
+
+ucs_status_t ucp_ep_open_slow(ucp_ep_t *ep);
+
+/* Gets ep->conn ready to take requests, or returns why it has failed. */
+UCS_INLINE ucs_status_t ucp_ep_open(ucp_ep_t *ep)
+{
+    return ucs_likely(ep->conn->lane != NULL && ep->conn->status == UCS_OK) ? UCS_OK
+                                                                            : ucp_ep_open_slow(ep);
+}
+
+/* Recomputes the limits, after a change of the lane, the queue or the peer's state. */
+void ucp_conn_refresh(ucp_conn_t *conn);
+
+/* Sends the notice and whatever is queued, as far as the lanes allow. */
+void ucp_conn_dispatch(ucp_conn_t *conn);
+
+/* Has ucp_conn_attend run before the current, or else the next, progress call returns. */
+void ucp_conn_need_attention(ucp_conn_t *conn);
+void ucp_conn_notify(ucp_conn_t *conn, uint8_t set_flags, uint8_t clear_flags);
+ucs_status_t ucp_conn_send_notice(ucp_conn_t *conn);
+void ucp_conn_handle_notice(uct_lane_t *lane, const void *data, size_t length);
+
+UCS_INLINE bool ucp_conn_can_send(const ucp_conn_t *conn)
+{
+    return conn->is_greeted && conn->status == UCS_OK;
+}
+
+/* Sends a short message on the main lane, which copies it. */
+UCS_INLINE ucs_status_t ucp_conn_send(ucp_conn_t *conn, uint8_t id, const void *header,
+                                      size_t header_length, const void *payload, size_t length)
+{
+    uct_message_t message = {id, UCT_SEND_NOW, (uint8_t)header_length, header, payload, length, NULL};
+
+    return conn->lane->iface->transport->send(conn->lane, &message, NULL);
+}
+
+/* The same for a caller's message with no request: only if it overtakes nothing. */
+bool ucp_conn_try_send(ucp_conn_t *conn, uint8_t id, const void *header, size_t header_length,
+                       const void *payload, size_t length);
+
+UCS_INLINE bool ucp_conn_inject(ucp_conn_t *conn, uint8_t id, uint64_t header, const void *payload,
+                                size_t length)
+{
+    if (ucs_likely(length < conn->inject_limit && conn->inject(conn->lane, id, header, payload, length))) {
+        conn->counts[UCP_COUNT_EAGER]++;
+        return true;
+    }
+    return false;
+}
+
+/* Tells the peer that its request `id` has ended. */
+void ucp_conn_send_done(ucp_conn_t *conn, uint64_t id, ucs_status_t status);
+
+/* Attaches a request to a connection, in no queue yet. */
+void ucp_request_bind(ucp_request_t *request, ucp_conn_t *conn);
+
+/* Starts an ordered operation, inside the call that made the request. */
+void ucp_request_issue(ucp_request_t *request, ucp_ep_t *ep, ucp_advance_func_t advance);
+
+/* Runs a step that is ordered against nothing, now or from the bulk queue. */
+void ucp_request_continue(ucp_request_t *request, ucp_request_state_t state,
+                          ucp_advance_func_t advance);
+
+/* Moves a request to the waiting list. */
+void ucp_request_wait(ucp_request_t *request, ucp_request_state_t state);
+
+/* Calls `func` once the lanes have completed all that the request posted: perhaps at once. After
+ * a lane's failure it is never called, and teardown ends the request. */
+void ucp_request_drain(ucp_request_t *request, ucp_request_state_t state, ucp_request_func_t func);
+
+/* Accounts for a post whose completion is the request's. UCS_OK if it was taken. */
+UCS_INLINE ucs_status_t ucp_request_posted(ucp_request_t *request, ucs_status_t status)
+{
+    if (status == UCS_INPROGRESS) {
+        return UCS_OK;
+    }
+    request->comp.count--;
+    return status;
+}
+
+/* Counts a post before it is made, and returns its completion. */
+UCS_INLINE uct_completion_t *ucp_request_post(ucp_request_t *request)
+{
+    request->comp.count++;
+    return &request->comp;
+}
+
+/* Gives the request an id for the peer to name it by. */
+ucs_status_t ucp_request_name(ucp_request_t *request);
+
+/* NULL for an id that is stale, or belongs to another connection. */
+UCS_INLINE ucp_request_t *ucp_conn_find_request(const ucp_conn_t *conn, uint64_t id)
+{
+    ucp_request_t *request = (ucp_request_t *)ucs_idtable_find(&conn->worker->request_ids, id);
+
+    return request != NULL && request->conn == conn ? request : NULL;
+}
+
+void ucp_request_unissue(ucp_request_t *request);
+
+/* Takes back what was lent on one lane, or with NULL on all. */
+void ucp_request_take_back(ucp_request_t *request, const uct_lane_t *lane);
+
+/* Takes a bound request out of everything, and completes it with request->result. */
+void ucp_request_finish(ucp_request_t *request);
+
+void ucp_conn_mark_dirty(ucp_conn_t *conn);
+
+UCS_INLINE bool ucp_conn_is_flushed(const ucp_conn_t *conn)
+{
+    return ucs_list_is_empty(&conn->issued) && conn->writes_acked == conn->writes_sent;
+}
+
+/* connect.c */
+extern const uct_upcalls_t ucp_upcalls;
+void ucp_conn_connect(ucp_conn_t *conn);
+void ucp_conn_open_rails(ucp_conn_t *conn);
+void ucp_conn_watch(ucp_conn_t *conn);
+ucp_conn_lane_t *ucp_conn_lane(ucp_conn_t *conn, const uct_lane_t *lane);
+
+/* teardown.c */
+/* Stops sending. Teardown follows from progress, once what the peer did send has been read. */
+void ucp_conn_fail(ucp_conn_t *conn, ucs_status_t status);
+/* The same, with no wait for the peer's messages. */
+void ucp_conn_abort(ucp_conn_t *conn, ucs_status_t status);
+void ucp_conn_reject_message(ucp_conn_t *conn, const char *what) UCS_COLD;
+void ucp_conn_teardown(ucp_conn_t *conn, ucs_status_t status);
+void ucp_conn_on_lane_closed(uct_lane_t *lane);
+/* `is_quiet`: this progress call found nothing else to do. Returns the events handled. */
+unsigned ucp_conn_attend(ucp_conn_t *conn, bool is_quiet);
+/* For the end of a worker: before its ifaces close, and after. No callback runs. */
+void ucp_conn_recall_loans(ucp_conn_t *conn);
+void ucp_conn_abandon(ucp_conn_t *conn);
+
+/* close.c */
+void ucp_conn_progress_close(ucp_conn_t *conn);
+
+END_C_DECLS
+
+#endif

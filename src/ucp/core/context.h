@@ -1,0 +1,40 @@
+#ifndef UCP_CORE_CONTEXT_H_
+#define UCP_CORE_CONTEXT_H_
+
+#include "options.h"
+
+#include <ucp/api/ucp.h>
+#include <ucs/datastruct/hash.h>
+#include <uct/api/uct.h>
+
+#include <pthread.h>
+
+typedef struct ucp_context {
+    uint64_t id;
+    uint64_t features;
+    size_t request_size;
+    ucp_request_init_callback_t request_init;
+    ucp_request_cleanup_callback_t request_cleanup;
+    bool is_shared;
+    char name[UCP_ENTITY_NAME_MAX];
+    ucs_config_t *settings;
+    ucp_core_config_t config;
+    uct_domain_list_t domains;
+
+    /* Workers cache what they look up, for as long as `unmaps` stays the same. */
+    pthread_mutex_t regions_lock;
+    ucs_hash_t regions; /* of ucp_mem_t, by token */
+    uint64_t unmaps;
+} ucp_context_t;
+
+/* Logs an error that names `call`, unless the context has one of `features`. */
+ucs_status_t ucp_context_require(const ucp_context_t *context, uint64_t features, const char *call);
+
+/* Fills in a name of UCP_ENTITY_NAME_MAX bytes: the given one, or else the address. */
+void ucp_entity_name(char *name, const char *given, const void *entity);
+
+/* The value of an optional member of a parameter block. */
+#define ucp_field(params, bit, member, preset) \
+    ((params)->field_mask & (bit) ? (params)->member : (preset))
+
+#endif
