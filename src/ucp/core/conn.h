@@ -21,7 +21,6 @@ typedef struct {
     bool is_accepted;
     bool has_failed;
     ucp_request_t *placing; /* whose DATA the lane is reading in place; NULL for the sink's */
-    size_t placing_length;
 } ucp_conn_lane_t;
 
 /* Where the fragments of the eager message under way go. */
@@ -31,6 +30,7 @@ typedef struct {
     ucp_desc_t *desc;
     char *dest; /* in the descriptor */
     void (*on_whole)(ucp_conn_t *conn, ucp_desc_t *desc);
+    bool is_placing;
     bool has_seen_first; /* its header was handled when the lane asked where to place it */
 } ucp_sink_t;
 
@@ -62,7 +62,8 @@ struct ucp_conn {
     uint32_t writes_sent;
     uint32_t writes_acked;
     uint32_t writes_done;
-    uint64_t clean_epoch; /* all operations from before this fence are complete */
+    uint32_t fence_writes; /* how many writes came before the fence below */
+    uint64_t clean_epoch; /* all operations from before this fence are complete, but for those */
 
     ucp_sink_t sink;
     ucs_list_t stream_data;
@@ -110,6 +111,11 @@ UCS_INLINE ucs_status_t ucp_ep_open(ucp_ep_t *ep)
                                                                             : ucp_ep_open_slow(ep);
 }
 
+/* Stops sending. Teardown follows from progress, once what the peer did send has been read. */
+void ucp_conn_fail(ucp_conn_t *conn, ucs_status_t status);
+/* The same, with no wait for the peer's messages. */
+void ucp_conn_abort(ucp_conn_t *conn, ucs_status_t status);
+
 /* Recomputes the limits, after a change of the lane, the queue or the peer's state. */
 void ucp_conn_refresh(ucp_conn_t *conn);
 
@@ -148,6 +154,25 @@ UCS_INLINE bool ucp_conn_inject(ucp_conn_t *conn, uint8_t id, uint64_t header, c
         return true;
     }
     return false;
+}
+
+/* A descriptor for this connection's data. NULL without memory, and the connection ends. */
+UCS_INLINE ucp_desc_t *ucp_conn_get_desc(ucp_conn_t *conn, size_t size, size_t alignment)
+{
+    ucp_desc_t *desc = ucp_desc_get(conn->worker, size, alignment);
+
+    if (desc == NULL) {
+        ucp_conn_abort(conn, UCS_ERR_NO_MEMORY);
+    } else {
+        desc->conn_id = conn->id;
+    }
+    return desc;
+}
+
+/* NULL if it is gone. */
+UCS_INLINE ucp_conn_t *ucp_desc_conn(const ucp_worker_t *worker, const ucp_desc_t *desc)
+{
+    return (ucp_conn_t *)ucs_idtable_find(&worker->conn_ids, desc->conn_id);
 }
 
 /* Tells the peer that its request `id` has ended. */
@@ -221,10 +246,6 @@ void ucp_conn_watch(ucp_conn_t *conn);
 ucp_conn_lane_t *ucp_conn_lane(ucp_conn_t *conn, const uct_lane_t *lane);
 
 /* teardown.c */
-/* Stops sending. Teardown follows from progress, once what the peer did send has been read. */
-void ucp_conn_fail(ucp_conn_t *conn, ucs_status_t status);
-/* The same, with no wait for the peer's messages. */
-void ucp_conn_abort(ucp_conn_t *conn, ucs_status_t status);
 void ucp_conn_reject_message(ucp_conn_t *conn, const char *what) UCS_COLD;
 void ucp_conn_teardown(ucp_conn_t *conn, ucs_status_t status);
 void ucp_conn_on_lane_closed(uct_lane_t *lane);

@@ -47,6 +47,7 @@ ucp_request_t *ucp_request_get_internal(ucp_worker_t *worker)
 
     if (request != NULL) {
         request->flags = UCP_REQUEST_RELEASED;
+        request->send_flags = UCT_SEND_NOW;
         ucp_data_init_bytes(&request->data, NULL, 0);
     }
     return request;

@@ -30,7 +30,9 @@ enum {
     UCP_REQUEST_FINISHED = UCS_BIT(1), /* in the call: `result` holds the status */
     UCP_REQUEST_RELEASED = UCS_BIT(2), /* nobody holds the handle */
     UCP_REQUEST_EXTERNAL = UCS_BIT(3), /* the caller's memory */
-    UCP_REQUEST_EXPOSED  = UCS_BIT(4)  /* the peer may touch the buffer: teardown must park it */
+    UCP_REQUEST_EXPOSED  = UCS_BIT(4), /* the peer may touch the buffer: teardown must park it */
+    UCP_REQUEST_STARTED  = UCS_BIT(5), /* its first message has left */
+    UCP_REQUEST_UNACKED  = UCS_BIT(6)  /* the peer may send a DONE for it */
 };
 
 typedef enum {
@@ -102,11 +104,9 @@ struct ucp_request {
             ucp_wire_atomic_t wire;
             const struct ucp_rkey *rkey;
             uint64_t epoch;
-            bool is_put;
             bool by_message;
         } rma;
         struct {
-            ucp_request_t *parent;
             uint32_t writes;
             bool has_target;
             unsigned children;
@@ -129,6 +129,7 @@ struct ucp_request {
     uint8_t style;
     uint8_t state;
     uint8_t queue;       /* which table of posted receives */
+    uint8_t send_flags;  /* for the transport; set by ucp_request_prepare */
     ucs_status_t result; /* the outcome so far */
     ucs_status_t status; /* what the caller sees; stored last */
 };
@@ -222,6 +223,59 @@ UCS_INLINE ucs_status_ptr_t ucp_request_return(ucp_request_t *request, uint32_t 
 
 /* Ends a request that could not start, and returns the error for the caller. */
 ucs_status_ptr_t ucp_request_refuse(ucp_request_t *request, ucs_status_t status);
+
+/* A request with its data, or else the pointer that the call returns. */
+UCS_INLINE ucp_request_t *ucp_request_prepare(ucp_worker_t *worker, const void *buffer,
+                                              size_t count, const ucp_request_param_t *param,
+                                              ucp_request_style_t style, bool is_send)
+{
+    ucp_request_t *request = ucp_request_get(worker, param, style);
+    uint32_t mask          = param->op_attr_mask;
+
+    if (ucs_unlikely(request == NULL)) {
+        return UCS_STATUS_PTR(UCS_ERR_NO_MEMORY);
+    }
+    ucs_status_t status = ucp_data_init(&request->data, buffer, count, param, is_send);
+    if (ucs_unlikely(status != UCS_OK)) {
+        return ucp_request_refuse(request, status);
+    }
+    if (is_send) {
+        request->send_flags = mask & (UCP_OP_ATTR_FIELD_REQUEST | UCP_OP_ATTR_FLAG_FAST_CMPL) ? UCT_SEND_NOW
+                              : mask & UCP_OP_ATTR_FLAG_MULTI_SEND ? UCT_SEND_MORE : 0;
+    }
+    return request;
+}
+
+/* Cuts a receive's data to the length of its message. One that does not fit delivers nothing. */
+UCS_INLINE void ucp_request_expect(ucp_request_t *request, size_t length)
+{
+    request->info.length = length;
+    if (ucs_unlikely(length > request->data.length)) {
+        request->result = UCS_ERR_MESSAGE_TRUNCATED;
+        length          = 0;
+    }
+    request->data.length = length;
+}
+
+/* Whether the operation may do without a request, and then its length. */
+UCS_INLINE bool ucp_param_allows_shortcut(const ucp_request_param_t *param, size_t count, size_t *length)
+{
+    return !(param->op_attr_mask & UCP_OP_ATTR_FLAG_NO_IMM_CMPL) && ucp_param_is_bytes(param, count, length);
+}
+
+/* For the calls that predate ucp_request_param_t. Clearing the rest would cost time. */
+UCS_INLINE void ucp_param_init_old(ucp_request_param_t *param, ucp_datatype_t datatype,
+                                   ucp_callback_t callback, uint32_t mask)
+{
+    param->op_attr_mask = mask | UCP_OP_ATTR_FIELD_DATATYPE | UCP_OP_ATTR_FIELD_CALLBACK;
+    param->datatype     = datatype;
+    param->cb.send      = callback.send;
+}
+
+UCS_INLINE uint32_t ucp_param_flags(const ucp_request_param_t *param)
+{
+    return param->op_attr_mask & UCP_OP_ATTR_FIELD_FLAGS ? param->flags : 0;
+}
 
 /* What a call returns when it needed no request. A caller's own must tell the same. */
 UCS_INLINE ucs_status_ptr_t ucp_param_result(const ucp_request_param_t *param, ucs_status_t status)

@@ -1,0 +1,317 @@
+#include "rndv.h"
+
+#include "eager.h"
+#include "zcopy.h"
+
+#define UCP_DATA_STRIPE (256 * UCS_KIB)
+
+static const ucp_core_config_t *ucp_rndv_config(const ucp_request_t *request)
+{
+    return &request->worker->context->config;
+}
+
+static bool ucp_rndv_prefers_put(const ucp_request_t *request)
+{
+    unsigned scheme = ucp_rndv_config(request)->rndv_scheme;
+
+    /* A peer that is stopped in the middle of a put would hold up the teardown. */
+    return (scheme == UCP_RNDV_SCHEME_PUT_ZCOPY || scheme == UCP_RNDV_SCHEME_PUT_PPLN) &&
+           !request->conn->lane->watched;
+}
+
+static bool ucp_rndv_may_zcopy(const ucp_request_t *request)
+{
+    return ucp_data_is_flat(&request->data) && request->data.length > 0 &&
+           ucp_rndv_config(request)->rndv_scheme != UCP_RNDV_SCHEME_AM;
+}
+
+static ucs_status_t ucp_rndv_begin_offer(ucp_request_t *request, ucp_wire_offer_t *offer)
+{
+    ucs_status_t status = ucp_request_name(request);
+
+    offer->id       = request->id;
+    offer->length   = request->data.length;
+    offer->flags    = request->offer_flags;
+    offer->num_keys = 0;
+    return status;
+}
+
+static void ucp_rndv_take_offer(ucp_request_t *request, const ucp_wire_offer_t *offer)
+{
+    request->peer_id     = offer->id;
+    request->num_keys    = offer->num_keys;
+    request->offer_flags = ucp_data_is_flat(&request->data) ? offer->flags & UCP_OFFER_STRIPED : 0;
+    memcpy(request->keys, offer->keys, offer->num_keys * sizeof(ucp_wire_key_t));
+}
+
+static ucs_status_t ucp_rndv_advance_zcopy(ucp_request_t *request, bool is_put, ucp_request_func_t then)
+{
+    ucp_zcopy_t zcopy = {request->keys, request->num_keys, 0, ucp_rndv_config(request)->max_rndv_rails, is_put};
+    ucs_status_t status = ucp_zcopy_advance(request, &zcopy);
+
+    if (status == UCS_OK) {
+        ucp_request_drain(request, request->state, then);
+    }
+    return status;
+}
+
+/* A truncated message has still been sent. */
+static ucs_status_t ucp_rndv_advance_done(ucp_request_t *request)
+{
+    ucp_wire_done_t done = {request->peer_id, UCS_OK};
+    ucs_status_t status  = ucp_conn_send(request->conn, UCP_MSG_DONE, &done, sizeof(done), NULL, 0);
+
+    if (status == UCS_OK) {
+        ucp_request_finish(request);
+    }
+    return status;
+}
+
+/* The sender. */
+
+ucs_status_t ucp_rndv_offer(ucp_request_t *request, ucp_wire_offer_t *offer)
+{
+    ucp_conn_t *conn = request->conn;
+
+    if (!conn->has_rails) {
+        ucp_conn_open_rails(conn);
+    }
+    if (request->data.kind == UCP_DATA_GENERIC) {
+        request->offer_flags = UCP_OFFER_PACKED;
+    } else if (conn->num_lanes > 1 && request->data.length > UCP_DATA_STRIPE &&
+               ucp_data_is_flat(&request->data) && ucp_rndv_config(request)->max_rndv_rails > 1) {
+        request->offer_flags = UCP_OFFER_STRIPED;
+    }
+    ucs_status_t status = ucp_rndv_begin_offer(request, offer);
+    if (ucp_rndv_may_zcopy(request)) {
+        ucp_zcopy_lend(request, offer, UCT_ACCESS_READ);
+    }
+    return status;
+}
+
+void ucp_rndv_offered(ucp_request_t *request)
+{
+    request->conn->counts[UCP_COUNT_RNDV]++;
+    request->flags |= UCP_REQUEST_EXPOSED | UCP_REQUEST_UNACKED;
+    ucp_request_wait(request, UCP_STATE_RTS_SENT);
+    ucp_request_unissue(request); /* a flush must not wait for the peer to post a receive */
+}
+
+/* Offers the next piece to each lane in turn, so that a faster one takes more. */
+static ucs_status_t ucp_rndv_send_stripe(ucp_request_t *request, const ucp_wire_data_t *header)
+{
+    ucp_conn_t *conn    = request->conn;
+    ucs_status_t status = UCS_ERR_NO_RESOURCE;
+
+    for (unsigned i = 0; i < UCP_MAX_LANES && status == UCS_ERR_NO_RESOURCE; i++) {
+        uct_lane_t *lane = conn->lanes[request->next_lane++ % UCP_MAX_LANES].lane;
+        if (lane != NULL && lane->iface->transport == conn->lane->iface->transport) {
+            status = ucp_request_send_piece(request, lane, UCP_MSG_DATA, header, sizeof(*header),
+                                            UCP_DATA_STRIPE);
+        }
+    }
+    return status;
+}
+
+ucs_status_t ucp_rndv_advance_data(ucp_request_t *request)
+{
+    bool is_striped = request->offer_flags & UCP_OFFER_STRIPED;
+
+    while (ucp_data_left(&request->data) > 0) {
+        ucp_wire_data_t header = {request->peer_id, request->data.offset};
+        ucs_status_t status    = is_striped ? ucp_rndv_send_stripe(request, &header)
+                                            : ucp_request_send_piece(request, request->conn->lane, UCP_MSG_DATA,
+                                                                     &header, sizeof(header), SIZE_MAX);
+        if (status != UCS_OK) {
+            return status;
+        }
+    }
+    if (is_striped) {
+        request->flags |= UCP_REQUEST_UNACKED;
+        ucp_request_wait(request, UCP_STATE_WAIT_ATS);
+    } else {
+        ucp_request_drain(request, UCP_STATE_LEAVING, ucp_request_finish);
+    }
+    return UCS_OK;
+}
+
+static void ucp_rndv_on_put(ucp_request_t *request)
+{
+    if (ucp_zcopy_was_refused(request)) {
+        ucp_request_continue(request, UCP_STATE_SENDING_DATA, ucp_rndv_advance_data);
+    } else {
+        ucp_request_continue(request, UCP_STATE_PUTTING, ucp_rndv_advance_done);
+    }
+}
+
+static ucs_status_t ucp_rndv_advance_put(ucp_request_t *request)
+{
+    return ucp_rndv_advance_zcopy(request, true, ucp_rndv_on_put);
+}
+
+void ucp_rndv_handle_rtr(uct_lane_t *lane, const void *data, size_t length)
+{
+    const ucp_wire_offer_t *offer = (const void *)((const char *)data + sizeof(uint64_t));
+    ucp_conn_t *conn              = lane->owner;
+    ucp_request_t *request        = NULL;
+
+    if (length >= sizeof(uint64_t) && ucp_wire_offer_is_valid(offer, length - sizeof(uint64_t))) {
+        request = ucp_conn_find_request(conn, ucp_wire_word(data));
+    }
+    if (request == NULL || request->state != UCP_STATE_RTS_SENT || offer->length != request->data.length) {
+        ucp_conn_reject_message(conn, "RTR");
+        return;
+    }
+    request->flags &= ~UCP_REQUEST_UNACKED;
+    request->send_flags = UCT_SEND_NOW;
+    ucp_rndv_take_offer(request, offer);
+    if (request->num_keys > 0 && ucp_rndv_may_zcopy(request)) {
+        ucp_request_continue(request, UCP_STATE_PUTTING, ucp_rndv_advance_put);
+    } else {
+        ucp_request_continue(request, UCP_STATE_SENDING_DATA, ucp_rndv_advance_data);
+    }
+}
+
+void ucp_rndv_handle_done(uct_lane_t *lane, const void *data, size_t length)
+{
+    const ucp_wire_done_t *done = data;
+    ucp_conn_t *conn            = lane->owner;
+    ucp_request_t *request = length == sizeof(*done) ? ucp_conn_find_request(conn, done->id) : NULL;
+
+    if (request == NULL || !(request->flags & UCP_REQUEST_UNACKED) || done->status > UCS_OK ||
+        done->status <= UCS_ERR_LAST || (request->state == UCP_STATE_WAIT_REPLY && done->status == UCS_OK)) {
+        ucp_conn_reject_message(conn, "acknowledgement");
+        return;
+    }
+    request->flags &= ~UCP_REQUEST_UNACKED;
+    request->result = done->status;
+    /* A synchronous send may be matched while its fragments are still leaving. */
+    if (request->state != UCP_STATE_QUEUED) {
+        ucp_request_drain(request, UCP_STATE_LEAVING, ucp_request_finish);
+    }
+}
+
+/* The receiver. */
+
+static void ucp_rndv_acknowledge(ucp_request_t *request)
+{
+    ucp_request_continue(request, UCP_STATE_ACKING, ucp_rndv_advance_done);
+}
+
+static ucs_status_t ucp_rndv_advance_rtr(ucp_request_t *request)
+{
+    ucp_wire_offer_t offer;
+    ucs_status_t status = ucp_rndv_begin_offer(request, &offer);
+
+    if (status != UCS_OK) {
+        return status;
+    }
+    if (request->num_keys > 0 && ucp_rndv_may_zcopy(request) && ucp_rndv_prefers_put(request)) {
+        ucp_zcopy_lend(request, &offer, UCT_ACCESS_WRITE);
+    }
+    status = ucp_conn_send(request->conn, UCP_MSG_RTR, &request->peer_id, sizeof(uint64_t), &offer,
+                           ucp_wire_offer_size(&offer));
+    if (status == UCS_OK) {
+        request->flags |= UCP_REQUEST_EXPOSED | (offer.num_keys > 0 ? UCP_REQUEST_UNACKED : 0);
+        ucp_request_wait(request, UCP_STATE_RTR_SENT);
+    }
+    return status;
+}
+
+static void ucp_rndv_on_got(ucp_request_t *request)
+{
+    if (ucp_zcopy_was_refused(request)) {
+        ucp_request_continue(request, UCP_STATE_RTR_QUEUED, ucp_rndv_advance_rtr);
+    } else {
+        ucp_rndv_acknowledge(request);
+    }
+}
+
+static ucs_status_t ucp_rndv_advance_get(ucp_request_t *request)
+{
+    return ucp_rndv_advance_zcopy(request, false, ucp_rndv_on_got);
+}
+
+void ucp_rndv_receive(ucp_request_t *request, ucp_conn_t *conn, const ucp_wire_offer_t *offer)
+{
+    if (conn == NULL || conn->status != UCS_OK) {
+        ucp_request_complete(request, conn == NULL ? UCS_ERR_CONNECTION_RESET : conn->status);
+        return;
+    }
+    if (!(offer->flags & UCP_OFFER_PACKED) && request->data.length > 0) {
+        ucp_data_stage(&request->data);
+    }
+    ucp_request_bind(request, conn);
+    ucp_rndv_take_offer(request, offer);
+    if (request->data.length == 0) {
+        ucp_rndv_acknowledge(request);
+    } else if (request->num_keys > 0 && ucp_rndv_may_zcopy(request) && conn->lane != NULL &&
+               !ucp_rndv_prefers_put(request)) {
+        ucp_request_continue(request, UCP_STATE_GETTING, ucp_rndv_advance_get);
+    } else {
+        ucp_request_continue(request, UCP_STATE_RTR_QUEUED, ucp_rndv_advance_rtr);
+    }
+}
+
+/* The request that is waiting for just these bytes, or NULL. */
+static ucp_request_t *ucp_rndv_find_taker(const ucp_conn_t *conn, const ucp_wire_data_t *header,
+                                          size_t length)
+{
+    ucp_request_t *request = ucp_conn_find_request(conn, header->id);
+
+    if (request == NULL || length > ucp_data_left(&request->data) ||
+        (request->state != UCP_STATE_RTR_SENT && request->state != UCP_STATE_WAIT_REPLY)) {
+        return NULL;
+    }
+    return (request->offer_flags & UCP_OFFER_STRIPED
+                ? ucs_range_contains(0, request->data.length, header->offset, length)
+                : header->offset == request->data.offset)
+               ? request
+               : NULL;
+}
+
+static void ucp_rndv_end_if_full(ucp_request_t *request)
+{
+    if (ucp_data_left(&request->data) == 0) {
+        request->flags &= ~UCP_REQUEST_UNACKED;
+        ucp_request_drain(request, request->state,
+                          request->offer_flags & UCP_OFFER_STRIPED ? ucp_rndv_acknowledge : ucp_request_finish);
+    }
+}
+
+void ucp_rndv_handle_data(uct_lane_t *lane, const void *data, size_t length)
+{
+    const ucp_wire_data_t *header = data;
+    ucp_request_t *request        = NULL;
+
+    if (length >= sizeof(*header)) {
+        length -= sizeof(*header);
+        request = ucp_rndv_find_taker(lane->owner, header, length);
+    }
+    if (request == NULL) {
+        ucp_conn_reject_message(lane->owner, "piece of data");
+        return;
+    }
+    if (ucp_data_is_flat(&request->data)) {
+        ucs_copy(request->data.buffer + header->offset, header + 1, length);
+        request->data.offset += length;
+    } else {
+        ucp_data_unpack(&request->data, header + 1, length);
+    }
+    ucp_rndv_end_if_full(request);
+}
+
+void *ucp_rndv_place(ucp_conn_t *conn, const ucp_wire_data_t *header, size_t length,
+                     ucp_request_t **request_p)
+{
+    ucp_request_t *request = ucp_rndv_find_taker(conn, header, length);
+
+    if (request == NULL || !ucp_data_is_flat(&request->data)) {
+        return NULL;
+    }
+    *request_p = request;
+    request->data.offset += length;
+    ucp_request_post(request);
+    ucp_rndv_end_if_full(request);
+    return request->data.buffer + header->offset;
+}

@@ -1,0 +1,103 @@
+#include "zcopy.h"
+
+#define UCP_MIN_STRIPE (64 * UCS_KIB)
+
+typedef struct {
+    uct_lane_t *lane;
+    const ucp_wire_key_t *key;
+} ucp_rail_t;
+
+static unsigned ucp_zcopy_find_rails(const ucp_conn_t *conn, const ucp_zcopy_t *zcopy,
+                                     ucp_rail_t *rails)
+{
+    unsigned cap   = zcopy->is_put ? UCT_LANE_CAP_PUT : UCT_LANE_CAP_GET;
+    unsigned count = 0;
+
+    for (unsigned k = 0; k < zcopy->num_keys && count < ucs_min(ucs_max(zcopy->max_rails, 1), UCP_MAX_RAILS); k++) {
+        for (unsigned i = 0; i < UCP_MAX_LANES; i++) {
+            uct_lane_t *lane = conn->lanes[i].lane;
+            if (lane != NULL && (lane->caps & cap) && lane->peer_domain_id == zcopy->keys[k].domain_id) {
+                rails[count++] = (ucp_rail_t){lane, &zcopy->keys[k]};
+                break;
+            }
+        }
+    }
+    return count;
+}
+
+ucs_status_t ucp_zcopy_advance(ucp_request_t *request, const ucp_zcopy_t *zcopy)
+{
+    ucp_data_t *data = &request->data;
+    ucp_rail_t rails[UCP_MAX_RAILS];
+    unsigned count   = ucp_zcopy_find_rails(request->conn, zcopy, rails);
+    unsigned refused = 0;
+
+    if (count == 0 && request->comp.status == UCS_OK) {
+        request->comp.status = UCS_ERR_UNSUPPORTED;
+    }
+    while (count > 0 && ucp_data_left(data) > 0 && request->comp.status == UCS_OK) {
+        const ucp_rail_t *rail           = &rails[request->next_lane++ % count];
+        const uct_transport_t *transport = rail->lane->iface->transport;
+        size_t stripe = ucs_max(ucs_align_up(data->length / count + 1, UCS_CACHE_LINE), UCP_MIN_STRIPE);
+        uct_rma_t rma = {data->buffer + data->offset,
+                         ucs_min(ucp_data_left(data), ucs_min(stripe, rail->lane->max_rma)),
+                         {rail->key->address + zcopy->offset + data->offset, rail->key->key}};
+        ucs_status_t status = ucp_request_posted(
+            request, (zcopy->is_put ? transport->put : transport->get)(rail->lane, &rma,
+                                                                       ucp_request_post(request)));
+        if (status == UCS_OK) {
+            data->offset += rma.length;
+            refused = 0;
+        } else if (status == UCS_ERR_UNSUPPORTED) {
+            request->comp.status = status;
+        } else if (status != UCS_ERR_NO_RESOURCE || ++refused == count) {
+            return status;
+        }
+    }
+    return UCS_OK;
+}
+
+bool ucp_zcopy_was_refused(ucp_request_t *request)
+{
+    if (request->comp.status == UCS_OK) {
+        return false;
+    }
+    request->comp.status = UCS_OK;
+    request->data.offset = 0;
+    return true;
+}
+
+static bool ucp_offer_has_domain(const ucp_wire_offer_t *offer, uint64_t domain_id)
+{
+    for (unsigned i = 0; i < offer->num_keys; i++) {
+        if (offer->keys[i].domain_id == domain_id) {
+            return true;
+        }
+    }
+    return false;
+}
+
+void ucp_zcopy_lend(ucp_request_t *request, ucp_wire_offer_t *offer, unsigned access)
+{
+    const ucp_conn_t *conn = request->conn;
+
+    ucp_request_take_back(request, NULL); /* from an earlier try */
+    for (uint8_t i = 0; i < UCP_MAX_LANES && offer->num_keys < UCP_MAX_RAILS; i++) {
+        uct_lane_t *lane = conn->lanes[i].lane;
+        uct_mem_t plain  = {(uintptr_t)request->data.buffer, 0};
+        uct_mem_t *mem   = &plain;
+        if (lane == NULL || lane->iface->transport->get == NULL ||
+            ucp_offer_has_domain(offer, lane->iface->domain->id)) {
+            continue;
+        }
+        if (lane->iface->transport->lend != NULL) {
+            if (lane->iface->transport->lend(lane, request->data.buffer, request->data.length, access,
+                                             &mem) != UCS_OK) {
+                continue;
+            }
+            request->lent_lanes[request->num_lent] = i;
+            request->lent[request->num_lent++]     = mem;
+        }
+        offer->keys[offer->num_keys++] = (ucp_wire_key_t){lane->iface->domain->id, mem->address, mem->key};
+    }
+}

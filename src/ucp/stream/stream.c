@@ -1,0 +1,261 @@
+#include "stream.h"
+
+#include <ucp/proto/eager.h>
+
+#define UCP_STREAM_PIECE (64 * UCS_KIB)
+
+static ucs_status_t ucp_stream_advance(ucp_request_t *request)
+{
+    const uint64_t unused = 0;
+
+    while (ucp_data_left(&request->data) > 0) {
+        ucs_status_t status = ucp_request_send_piece(request, request->conn->lane, UCP_MSG_STREAM,
+                                                     &unused, sizeof(unused), UCP_STREAM_PIECE);
+        if (status != UCS_OK) {
+            return status;
+        }
+    }
+    return ucp_eager_sent(request);
+}
+
+static ucs_status_ptr_t ucp_stream_send(ucp_ep_t *ep, const void *buffer, size_t count,
+                                        const ucp_request_param_t *param, ucp_request_style_t style)
+{
+    size_t length;
+
+    UCP_WORKER_GUARD(ep->worker);
+    if (!ucp_param_allows_shortcut(param, count, &length)) {
+        length = SIZE_MAX;
+    }
+    if (ucp_conn_inject(ep->conn, UCP_MSG_STREAM, 0, buffer, length)) {
+        return ucp_param_result(param, UCS_OK);
+    }
+    if (param->op_attr_mask & UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) {
+        return ucp_eager_send_now(ep, UCP_MSG_STREAM, 0, buffer, length, param);
+    }
+    ucp_request_t *request = ucp_request_prepare(ep->worker, buffer, count, param, style, true);
+    if (UCS_PTR_IS_ERR(request)) {
+        return request;
+    }
+    ucp_request_issue(request, ep, ucp_stream_advance);
+    return ucp_request_return(request, param->op_attr_mask);
+}
+
+ucs_status_ptr_t ucp_stream_send_nbx(ucp_ep_h ep, const void *buffer, size_t count,
+                                     const ucp_request_param_t *param)
+{
+    return ucp_stream_send(ep, buffer, count, param, UCP_STYLE_SEND);
+}
+
+ucs_status_ptr_t ucp_stream_send_nb(ucp_ep_h ep, const void *buffer, size_t count,
+                                    ucp_datatype_t datatype, ucp_send_callback_t cb, unsigned flags)
+{
+    ucp_request_param_t param;
+
+    ucp_param_init_old(&param, datatype, (ucp_callback_t){.send_nb = cb}, 0);
+    return ucp_stream_send(ep, buffer, count, &param, UCP_STYLE_SEND_NB);
+}
+
+void ucp_stream_update_ready(ucp_conn_t *conn)
+{
+    if (ucs_list_is_empty(&conn->stream_data) || !(conn->ep->flags & UCP_EP_OWNED)) {
+        ucs_list_del_init(&conn->stream_link);
+    } else if (ucs_list_is_empty(&conn->stream_link)) {
+        ucs_list_add_tail(&conn->worker->ready_streams, &conn->stream_link);
+    }
+}
+
+/* Returns how many bytes the receive took. It leaves part of an element if it has whole ones. */
+static size_t ucp_stream_fill(ucp_request_t *request, const void *data, size_t length)
+{
+    size_t offset = request->data.offset;
+    size_t end    = offset + ucs_min(length, ucp_data_left(&request->data));
+    size_t whole  = end - end % request->stream.element;
+
+    end = !request->stream.wait_all && whole > offset ? whole : end;
+    ucp_data_unpack(&request->data, data, end - offset);
+    request->info.length = end;
+    return end - offset;
+}
+
+static bool ucp_stream_is_satisfied(const ucp_request_t *request)
+{
+    return ucp_data_left(&request->data) == 0 ||
+           (!request->stream.wait_all && request->data.offset > 0 &&
+            request->data.offset % request->stream.element == 0);
+}
+
+void ucp_stream_handle_data(uct_lane_t *lane, const void *data, size_t length)
+{
+    ucp_conn_t *conn = lane->owner;
+    const char *next = (const char *)data + sizeof(uint64_t);
+
+    if (__builtin_sub_overflow(length, sizeof(uint64_t), &length)) {
+        ucp_conn_reject_message(conn, "piece of a stream");
+        return;
+    }
+    while (length > 0 && !ucs_list_is_empty(&conn->stream_receives)) {
+        ucp_request_t *request = ucs_list_first(&conn->stream_receives, ucp_request_t, link);
+        size_t taken           = ucp_stream_fill(request, next, length);
+        next += taken;
+        length -= taken;
+        if (ucp_stream_is_satisfied(request)) {
+            ucs_list_del(&request->link);
+            ucp_request_complete(request, UCS_OK);
+        }
+    }
+    ucp_desc_t *desc = length == 0 || (conn->ep->flags & UCP_EP_CLOSED) ? NULL : ucp_conn_get_desc(conn, length, 1);
+    if (desc != NULL) {
+        ucs_copy(desc->data, next, length);
+        ucs_list_add_tail(&conn->stream_data, &desc->link);
+        ucp_stream_update_ready(conn);
+    }
+}
+
+static void ucp_stream_end_receives(ucp_conn_t *conn, ucs_status_t status)
+{
+    while (!ucs_list_is_empty(&conn->stream_receives)) {
+        ucp_request_t *request = ucs_list_first(&conn->stream_receives, ucp_request_t, link);
+        ucs_list_del(&request->link);
+        ucp_request_complete(request, status);
+    }
+}
+
+void ucp_stream_fail(ucp_conn_t *conn)
+{
+    ucp_stream_end_receives(conn, conn->status);
+}
+
+void ucp_stream_close(ucp_conn_t *conn)
+{
+    ucp_desc_put_all(conn->worker, &conn->stream_data);
+    ucp_stream_update_ready(conn);
+    ucp_stream_end_receives(conn, UCS_ERR_CANCELED);
+}
+
+static void ucp_stream_read_stored(ucp_conn_t *conn, ucp_request_t *request)
+{
+    ucs_list_for_each(ucp_desc_t, desc, &conn->stream_data, link) {
+        do {
+            desc->stream_offset += ucp_stream_fill(request, desc->data + desc->stream_offset,
+                                                   desc->length - desc->stream_offset);
+        } while (desc->stream_offset < desc->length && !ucp_stream_is_satisfied(request));
+        if (desc->stream_offset < desc->length) {
+            break;
+        }
+        ucp_desc_put(conn->worker, desc);
+    }
+    ucp_stream_update_ready(conn);
+}
+
+static size_t ucp_stream_stored(const ucp_conn_t *conn, size_t enough)
+{
+    size_t length = 0;
+
+    ucs_list_for_each(ucp_desc_t, desc, &conn->stream_data, link) {
+        length += desc->length - desc->stream_offset;
+        if (length >= enough) {
+            break;
+        }
+    }
+    return length;
+}
+
+static ucs_status_ptr_t ucp_stream_receive(ucp_ep_t *ep, void *buffer, size_t count, size_t *length,
+                                           const ucp_request_param_t *param, ucp_request_style_t style)
+{
+    ucp_datatype_t datatype = ucp_param_datatype(param);
+
+    UCP_WORKER_GUARD(ep->worker);
+    if ((!ucp_ep_is_used(ep) && ucp_ep_open(ep) == UCS_ERR_NO_MEMORY) || (ep->flags & UCP_EP_CLOSED)) {
+        return ucp_param_result(param, ucp_ep_is_used(ep) ? UCS_ERR_NOT_CONNECTED : UCS_ERR_NO_MEMORY);
+    }
+    ucp_conn_t *conn       = ep->conn;
+    ucp_request_t *request = ucp_request_prepare(ep->worker, buffer, count, param, style, false);
+    if (UCS_PTR_IS_ERR(request)) {
+        return request;
+    }
+    request->info.length     = 0;
+    request->stream.wait_all = (ucp_param_flags(param) & UCP_STREAM_RECV_FLAG_WAITALL) ||
+                               request->data.kind == UCP_DATA_GENERIC;
+    request->stream.element =
+        request->data.kind == UCP_DATA_CONTIG ? ucs_max(datatype >> UCP_DATATYPE_SHIFT, 1) : 1;
+    /* A receive that must fail takes nothing: the data is still there for a shorter one. */
+    size_t needed = request->stream.wait_all ? request->data.length : ucs_min(request->stream.element, request->data.length);
+    if ((conn->is_torn_down || (param->op_attr_mask & UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)) &&
+        ucp_stream_stored(conn, needed) < needed) {
+        return ucp_request_refuse(request, conn->is_torn_down ? conn->status : UCS_ERR_NO_RESOURCE);
+    }
+    ucp_stream_read_stored(conn, request);
+    if (ucp_stream_is_satisfied(request) || conn->is_torn_down) {
+        *length = request->info.length;
+        ucp_request_complete(request, UCS_OK);
+    } else {
+        request->state = UCP_STATE_STREAM_POSTED;
+        ucs_list_add_tail(&conn->stream_receives, &request->link);
+    }
+    return ucp_request_return(request, param->op_attr_mask);
+}
+
+ucs_status_ptr_t ucp_stream_recv_nbx(ucp_ep_h ep, void *buffer, size_t count, size_t *length,
+                                     const ucp_request_param_t *param)
+{
+    return ucp_stream_receive(ep, buffer, count, length, param, UCP_STYLE_STREAM_RECV);
+}
+
+ucs_status_ptr_t ucp_stream_recv_nb(ucp_ep_h ep, void *buffer, size_t count, ucp_datatype_t datatype,
+                                    ucp_stream_recv_callback_t cb, size_t *length, unsigned flags)
+{
+    ucp_request_param_t param;
+
+    ucp_param_init_old(&param, datatype, (ucp_callback_t){.stream_recv_nb = cb}, UCP_OP_ATTR_FIELD_FLAGS);
+    param.flags = flags;
+    return ucp_stream_receive(ep, buffer, count, length, &param, UCP_STYLE_STREAM_RECV_NB);
+}
+
+ucs_status_t ucp_stream_recv_request_test(void *request, size_t *length_p)
+{
+    ucs_status_t status = ucp_request_check_status(request);
+
+    if (status != UCS_INPROGRESS) {
+        *length_p = ucp_request_of(request)->info.length;
+    }
+    return status;
+}
+
+ucs_status_ptr_t ucp_stream_recv_data_nb(ucp_ep_h ep, size_t *length)
+{
+    UCP_WORKER_GUARD(ep->worker);
+    ucp_conn_t *conn = ep->conn;
+    if (!ucp_ep_is_used(ep) || ucs_list_is_empty(&conn->stream_data)) {
+        return UCS_STATUS_PTR(conn->is_torn_down ? conn->status : UCS_OK);
+    }
+    ucp_desc_t *desc = ucs_list_first(&conn->stream_data, ucp_desc_t, link);
+    *length          = desc->length - desc->stream_offset;
+    if (desc->stream_offset > 0) {
+        memmove(desc->data, desc->data + desc->stream_offset, *length);
+    }
+    ucp_desc_hold(ep->worker, desc);
+    ucp_stream_update_ready(conn);
+    return desc->data;
+}
+
+void ucp_stream_data_release(ucp_ep_h ep, void *data)
+{
+    UCP_WORKER_GUARD(ep->worker);
+    ucp_desc_put(ep->worker, ucp_desc_of(data));
+}
+
+ssize_t ucp_stream_worker_poll(ucp_worker_h worker, ucp_stream_poll_ep_t *poll_eps, size_t max_eps,
+                               unsigned flags)
+{
+    size_t count = 0;
+
+    UCP_WORKER_GUARD(worker);
+    for (; count < max_eps && !ucs_list_is_empty(&worker->ready_streams); count++) {
+        ucp_conn_t *conn = ucs_list_first(&worker->ready_streams, ucp_conn_t, stream_link);
+        ucs_list_del_init(&conn->stream_link);
+        poll_eps[count] = (ucp_stream_poll_ep_t){.ep = conn->ep, .user_data = conn->ep->user_data};
+    }
+    return (ssize_t)count;
+}

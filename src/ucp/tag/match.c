@@ -1,0 +1,252 @@
+#include <ucp/core/conn.h>
+#include <ucs/sys/sys.h>
+
+#include <stdlib.h>
+
+#define UCP_TAG_LONG_SEARCH   16
+#define UCP_TAG_GUESSED_LIMIT (16 * UCS_MIB)
+
+/* A descriptor has one in every index, chained from the last index to the first. */
+typedef struct ucp_tag_entry {
+    ucs_hash_node_t node;
+    ucp_desc_t *desc;
+    struct ucp_tag_entry *next;
+} ucp_tag_entry_t;
+
+void ucp_tag_match_init(ucp_tag_match_t *tags, uint64_t max_unexpected)
+{
+    for (unsigned i = 0; i < UCP_TAG_TABLES; i++) {
+        ucs_hash_init(&tags->tables[i].hash);
+    }
+    for (unsigned i = 0; i < UCP_TAG_INDEXES; i++) {
+        ucs_hash_init(&tags->indexes[i].hash);
+    }
+    ucs_list_init(&tags->overflow);
+    ucs_list_init(&tags->unexpected);
+    tags->has_guessed_limit = max_unexpected == UCS_OPTION_AUTO;
+    tags->unexpected_limit  = tags->has_guessed_limit ? UCP_TAG_GUESSED_LIMIT : max_unexpected;
+}
+
+static void ucp_tag_free_entry(ucs_hash_node_t *node, void *arg)
+{
+    ucp_tag_entry_t *entry = ucs_container_of(node, ucp_tag_entry_t, node);
+
+    entry->desc->entries = NULL;
+    free(entry);
+}
+
+static void ucp_tag_drop_indexes(ucp_tag_match_t *tags)
+{
+    while (tags->num_indexes > 0) {
+        ucs_hash_drain(&tags->indexes[--tags->num_indexes].hash, ucp_tag_free_entry, NULL);
+    }
+}
+
+static void ucp_tag_abandon_posted(ucs_hash_node_t *node, void *arg)
+{
+    ucp_data_finish(&ucs_container_of(node, ucp_request_t, node)->data, UCS_ERR_CANCELED);
+}
+
+void ucp_tag_match_cleanup(ucp_tag_match_t *tags, ucp_worker_t *worker)
+{
+    ucp_tag_drop_indexes(tags);
+    ucp_desc_put_all(worker, &tags->unexpected);
+    for (unsigned i = 0; i < UCP_TAG_TABLES; i++) {
+        ucs_hash_drain(&tags->tables[i].hash, ucp_tag_abandon_posted, NULL);
+        ucs_hash_cleanup(&tags->tables[i].hash);
+    }
+    for (unsigned i = 0; i < UCP_TAG_INDEXES; i++) {
+        ucs_hash_cleanup(&tags->indexes[i].hash);
+    }
+    ucs_list_for_each(ucp_request_t, request, &tags->overflow, link) {
+        ucp_tag_abandon_posted(&request->node, NULL);
+    }
+}
+
+void ucp_tag_post_slow(ucp_tag_match_t *tags, ucp_request_t *request, ucp_tag_t tag)
+{
+    unsigned queue = 0;
+
+    while (queue < UCP_TAG_TABLES && tags->tables[queue].mask != request->tag_mask) {
+        queue++;
+    }
+    /* The first table is the fastest, so an idle one goes to whichever mask is in use now. */
+    if (queue == UCP_TAG_TABLES || !(tags->busy_tables & UCS_BIT(queue))) {
+        queue = (unsigned)ucs_min((unsigned)__builtin_ctz(~tags->busy_tables), UCP_TAG_TABLES);
+    }
+    request->queue = (uint8_t)queue;
+    tags->busy_tables |= UCS_BIT(queue);
+    if (queue == UCP_TAG_TABLES) {
+        request->node.key = tag & request->tag_mask;
+        ucs_list_add_tail(&tags->overflow, &request->link);
+    } else {
+        tags->tables[queue].mask = request->tag_mask;
+        ucs_hash_insert(&tags->tables[queue].hash, &request->node, tag & request->tag_mask);
+    }
+}
+
+void ucp_tag_unpost(ucp_tag_match_t *tags, ucp_request_t *request)
+{
+    bool is_empty;
+
+    if (request->queue == UCP_TAG_TABLES) {
+        ucs_list_del(&request->link);
+        is_empty = ucs_list_is_empty(&tags->overflow);
+    } else {
+        ucs_hash_remove(&tags->tables[request->queue].hash, &request->node);
+        is_empty = tags->tables[request->queue].hash.num_keys == 0;
+    }
+    tags->busy_tables &= ~((unsigned)is_empty << request->queue);
+}
+
+ucp_request_t *ucp_tag_take_posted_slow(ucp_tag_match_t *tags, ucp_tag_t tag)
+{
+    ucp_request_t *oldest = NULL;
+
+    for (unsigned busy = tags->busy_tables & (UCS_BIT(UCP_TAG_TABLES) - 1); busy != 0; busy &= busy - 1) {
+        const ucp_tag_table_t *table = &tags->tables[__builtin_ctz(busy)];
+        ucs_hash_node_t *node        = ucs_hash_find(&table->hash, tag & table->mask);
+        if (node != NULL && (oldest == NULL ||
+                             ucs_container_of(node, ucp_request_t, node)->sequence < oldest->sequence)) {
+            oldest = ucs_container_of(node, ucp_request_t, node);
+        }
+    }
+    ucs_list_for_each(ucp_request_t, request, &tags->overflow, link) {
+        if (oldest != NULL && oldest->sequence < request->sequence) {
+            break;
+        }
+        if ((tag & request->tag_mask) == request->node.key) {
+            oldest = request;
+            break;
+        }
+    }
+    if (oldest != NULL) {
+        ucp_tag_unpost(tags, oldest);
+    }
+    return oldest;
+}
+
+static void ucp_tag_count_node(ucs_hash_node_t *node, void *count)
+{
+    ++*(size_t *)count;
+}
+
+size_t ucp_tag_count_posted(const ucp_tag_match_t *tags)
+{
+    size_t count = ucs_list_length(&tags->overflow);
+
+    for (unsigned i = 0; i < UCP_TAG_TABLES; i++) {
+        ucs_hash_visit(&tags->tables[i].hash, ucp_tag_count_node, &count);
+    }
+    return count;
+}
+
+/* Without memory, every index goes: they only save time. */
+static bool ucp_tag_index_desc(ucp_tag_match_t *tags, ucp_tag_table_t *index, ucp_desc_t *desc)
+{
+    ucp_tag_entry_t *entry = malloc(sizeof(*entry));
+
+    if (entry == NULL) {
+        ucp_tag_drop_indexes(tags);
+        return false;
+    }
+    entry->desc   = desc;
+    entry->next   = desc->entries;
+    desc->entries = entry;
+    ucs_hash_insert(&index->hash, &entry->node, desc->tag & index->mask);
+    return true;
+}
+
+static size_t ucp_tag_desc_cost(const ucp_desc_t *desc)
+{
+    return sizeof(*desc) + (desc->flags & UCP_DESC_RNDV ? sizeof(ucp_wire_offer_t) : desc->length);
+}
+
+void ucp_tag_add_unexpected(ucp_conn_t *conn, ucp_desc_t *desc)
+{
+    ucp_tag_match_t *tags = &conn->worker->tags;
+
+    ucs_list_add_tail(&tags->unexpected, &desc->link);
+    for (unsigned i = 0; i < tags->num_indexes; i++) {
+        ucp_tag_index_desc(tags, &tags->indexes[i], desc);
+    }
+    tags->unexpected_bytes += ucp_tag_desc_cost(desc);
+    if (ucs_likely(tags->unexpected_bytes <= tags->unexpected_limit)) {
+        return;
+    }
+    if (tags->has_guessed_limit) {
+        tags->has_guessed_limit = false;
+        tags->unexpected_limit  = ucs_memory_available() / 4;
+    } else {
+        tags->is_throttling = true;
+        ucp_conn_notify(conn, UCP_NOTICE_THROTTLE, 0);
+    }
+}
+
+static void ucp_tag_build_index(ucp_tag_match_t *tags, ucp_tag_t mask)
+{
+    if (tags->num_indexes == UCP_TAG_INDEXES) {
+        return;
+    }
+    ucp_tag_table_t *index = &tags->indexes[tags->num_indexes++];
+    index->mask            = mask;
+    ucs_list_for_each(ucp_desc_t, desc, &tags->unexpected, link) {
+        if (!ucp_tag_index_desc(tags, index, desc)) {
+            return;
+        }
+    }
+}
+
+ucp_desc_t *ucp_tag_find_unexpected(ucp_tag_match_t *tags, ucp_tag_t tag, ucp_tag_t mask)
+{
+    ucp_desc_t *found = NULL;
+    size_t steps      = 0;
+
+    for (unsigned i = 0; i < tags->num_indexes; i++) {
+        if (tags->indexes[i].mask == mask) {
+            ucs_hash_node_t *node = ucs_hash_find(&tags->indexes[i].hash, tag & mask);
+            return node == NULL ? NULL : ucs_container_of(node, ucp_tag_entry_t, node)->desc;
+        }
+    }
+    ucs_list_for_each(ucp_desc_t, desc, &tags->unexpected, link) {
+        if (((desc->tag ^ tag) & mask) == 0) {
+            found = desc;
+            break;
+        }
+        steps++;
+    }
+    if (steps > UCP_TAG_LONG_SEARCH) {
+        ucp_tag_build_index(tags, mask);
+    }
+    return found;
+}
+
+static void ucp_tag_end_throttling(ucp_worker_t *worker)
+{
+    worker->tags.is_throttling = false;
+    for (uint32_t i = 0; i < worker->conn_ids.capacity; i++) {
+        if (worker->conn_ids.slots[i].object != NULL) {
+            ucp_conn_notify(worker->conn_ids.slots[i].object, 0, UCP_NOTICE_THROTTLE);
+        }
+    }
+}
+
+void ucp_tag_take_unexpected(ucp_worker_t *worker, ucp_desc_t *desc)
+{
+    ucp_tag_match_t *tags = &worker->tags;
+
+    for (unsigned i = tags->num_indexes; i-- > 0;) {
+        ucp_tag_entry_t *entry = desc->entries;
+        desc->entries          = entry->next;
+        ucs_hash_remove(&tags->indexes[i].hash, &entry->node);
+        free(entry);
+    }
+    ucp_desc_hold(worker, desc);
+    if (ucs_list_is_empty(&tags->unexpected)) {
+        tags->num_indexes = 0;
+    }
+    tags->unexpected_bytes -= ucp_tag_desc_cost(desc);
+    if (ucs_unlikely(tags->is_throttling) && tags->unexpected_bytes <= tags->unexpected_limit / 2) {
+        ucp_tag_end_throttling(worker);
+    }
+}

@@ -1,0 +1,51 @@
+/* Tag matching. Posted receives are hashed per mask, and so are unexpected messages once a search
+ * of them has been long. A match therefore costs the same with wildcards and with deep queues. */
+#ifndef UCP_TAG_MATCH_H_
+#define UCP_TAG_MATCH_H_
+
+#include <ucp/core/desc.h>
+#include <ucs/datastruct/hash.h>
+
+#define UCP_TAG_TABLES  8 /* receives with further masks share a list */
+#define UCP_TAG_INDEXES 4
+
+typedef struct {
+    ucp_tag_t mask;
+    ucs_hash_t hash;
+} ucp_tag_table_t;
+
+typedef struct {
+    unsigned busy_tables; /* a bit for each that has receives, then one for `overflow` */
+    unsigned num_indexes;
+    uint64_t sequence;
+    ucs_list_t unexpected; /* oldest first */
+    ucp_tag_table_t tables[UCP_TAG_TABLES];
+    ucs_list_t overflow;
+    size_t unexpected_bytes;
+    size_t unexpected_limit;
+    bool has_guessed_limit; /* the real one costs system calls, and is rarely needed */
+    bool is_throttling;
+    ucp_tag_table_t indexes[UCP_TAG_INDEXES];
+} ucp_tag_match_t;
+
+struct ucp_conn;
+
+void ucp_tag_match_init(ucp_tag_match_t *tags, uint64_t max_unexpected);
+void ucp_tag_match_cleanup(ucp_tag_match_t *tags, ucp_worker_h worker);
+
+/* The general cases of what recv.c does inline. */
+void ucp_tag_post_slow(ucp_tag_match_t *tags, struct ucp_request *request, ucp_tag_t tag);
+struct ucp_request *ucp_tag_take_posted_slow(ucp_tag_match_t *tags, ucp_tag_t tag);
+void ucp_tag_unpost(ucp_tag_match_t *tags, struct ucp_request *request);
+size_t ucp_tag_count_posted(const ucp_tag_match_t *tags);
+
+/* Asks the sender to hold its messages back if there are too many. */
+void ucp_tag_add_unexpected(struct ucp_conn *conn, ucp_desc_t *desc);
+
+/* The oldest match, or NULL. */
+ucp_desc_t *ucp_tag_find_unexpected(ucp_tag_match_t *tags, ucp_tag_t tag, ucp_tag_t mask);
+
+/* Moves it to the worker's held descriptors. */
+void ucp_tag_take_unexpected(ucp_worker_h worker, ucp_desc_t *desc);
+
+#endif

@@ -1,0 +1,308 @@
+#include "recv.h"
+
+#include <ucp/proto/eager.h>
+#include <ucp/proto/rndv.h>
+
+UCS_INLINE ucp_request_t *ucp_tag_take_posted(ucp_tag_match_t *tags, ucp_tag_t tag)
+{
+    ucp_tag_table_t *table = &tags->tables[0];
+
+    if (ucs_unlikely(tags->busy_tables != 1)) {
+        return tags->busy_tables == 0 ? NULL : ucp_tag_take_posted_slow(tags, tag);
+    }
+    ucs_hash_node_t **slot = ucs_hash_slot(&table->hash, tag & table->mask);
+    ucs_hash_node_t *node  = *slot;
+    if (node == NULL) {
+        return NULL;
+    }
+    ucs_hash_remove_oldest(&table->hash, slot);
+    tags->busy_tables = table->hash.num_keys != 0;
+    return ucs_container_of(node, ucp_request_t, node);
+}
+
+UCS_INLINE void ucp_tag_post(ucp_tag_match_t *tags, ucp_request_t *request, ucp_tag_t tag,
+                             ucp_tag_t mask)
+{
+    request->state    = UCP_STATE_POSTED;
+    request->tag_mask = mask;
+    request->sequence = tags->sequence++;
+    if (ucs_unlikely(tags->tables[0].mask != mask)) {
+        request->info.sender_tag = tag;
+        ucp_tag_post_slow(tags, request, tag);
+        return;
+    }
+    request->info.sender_tag = tag; /* what a cancel reports */
+    request->queue           = 0;
+    tags->busy_tables |= 1;
+    ucs_hash_insert(&tags->tables[0].hash, &request->node, tag & mask);
+}
+
+UCS_INLINE void ucp_tag_accept(ucp_request_t *request, ucp_tag_t tag, size_t length)
+{
+    request->info.sender_tag = tag;
+    ucp_request_expect(request, length);
+}
+
+static UCS_NOINLINE void ucp_tag_deliver(ucp_request_t *request, ucp_tag_t tag, const void *data,
+                                         size_t length)
+{
+    ucp_tag_accept(request, tag, length);
+    ucp_data_unpack(&request->data, data, request->data.length);
+    ucp_request_complete(request, request->result);
+}
+
+/* NULL, and the connection ends, without memory. */
+static ucp_desc_t *ucp_tag_store(ucp_conn_t *conn, ucp_tag_t tag, size_t size, size_t length,
+                                 uint8_t flags)
+{
+    ucp_desc_t *desc = ucp_conn_get_desc(conn, size, 1);
+
+    if (desc != NULL) {
+        desc->tag    = tag;
+        desc->length = length;
+        desc->flags  = flags;
+        ucp_tag_add_unexpected(conn, desc);
+    }
+    return desc;
+}
+
+static UCS_NOINLINE void ucp_tag_store_whole(ucp_conn_t *conn, ucp_tag_t tag, const void *data,
+                                             size_t length)
+{
+    ucp_desc_t *desc = ucp_tag_store(conn, tag, length, length, 0);
+
+    if (desc != NULL) {
+        ucs_copy(desc->data, data, length);
+    }
+}
+
+void ucp_tag_handle_whole(uct_lane_t *lane, const void *data, size_t length)
+{
+    ucp_conn_t *conn    = lane->owner;
+    const char *payload = (const char *)data + sizeof(ucp_tag_t);
+
+    if (ucs_unlikely(__builtin_sub_overflow(length, sizeof(ucp_tag_t), &length))) {
+        ucp_conn_reject_message(conn, "tagged message");
+        return;
+    }
+    ucp_tag_t tag          = ucp_wire_word(data);
+    ucp_request_t *request = ucp_tag_take_posted(&conn->worker->tags, tag);
+    if (request == NULL) {
+        ucp_tag_store_whole(conn, tag, payload, length);
+    } else if (ucs_unlikely(request->data.kind != UCP_DATA_CONTIG || length > request->data.length)) {
+        ucp_tag_deliver(request, tag, payload, length);
+    } else {
+        request->info  = (ucp_tag_recv_info_t){tag, length};
+        request->state = UCP_STATE_NONE;
+        ucs_copy(request->data.buffer, payload, length);
+        ucp_request_publish(request, UCS_OK);
+    }
+}
+
+static void ucp_tag_receive_stored(ucp_request_t *request, ucp_desc_t *desc)
+{
+    ucp_tag_accept(request, desc->tag, desc->length);
+    if (desc->status == UCS_OK) {
+        ucp_data_unpack(&request->data, desc->data, request->data.length);
+    } else {
+        request->result = desc->status;
+    }
+    ucp_desc_put(request->worker, desc);
+    ucp_request_complete(request, request->result);
+}
+
+static void ucp_tag_on_whole(ucp_conn_t *conn, ucp_desc_t *desc)
+{
+    if (desc->flags & UCP_DESC_CONSUMED) {
+        ucp_tag_receive_stored(desc->request, desc);
+    }
+}
+
+void ucp_tag_open_sink(ucp_conn_t *conn, const void *header, size_t length)
+{
+    const ucp_wire_tag_first_t *first = header;
+    ucp_request_t *request            = ucp_tag_take_posted(&conn->worker->tags, first->tag);
+
+    if (request == NULL) {
+        ucp_desc_t *desc = ucp_tag_store(conn, first->tag, first->length, first->length, 0);
+        ucp_sink_open_desc(conn, desc, first->length, ucp_tag_on_whole);
+        if (desc != NULL) {
+            desc->sync_id = first->sync_id;
+        }
+        return;
+    }
+    ucp_tag_accept(request, first->tag, first->length);
+    if (!first->packed && length < request->data.length) {
+        ucp_data_stage(&request->data);
+    }
+    ucp_sink_open_request(conn, request, first->length);
+    if (first->sync_id != 0) {
+        ucp_conn_send_done(conn, first->sync_id, UCS_OK);
+    }
+}
+
+void ucp_tag_handle_first(uct_lane_t *lane, const void *data, size_t length)
+{
+    ucp_sink_handle_first(lane->owner, data, length, sizeof(ucp_wire_tag_first_t), ucp_tag_open_sink);
+}
+
+void ucp_tag_handle_rts(uct_lane_t *lane, const void *data, size_t length)
+{
+    const ucp_wire_offer_t *offer = (const void *)((const char *)data + sizeof(ucp_tag_t));
+    ucp_conn_t *conn              = lane->owner;
+
+    if (length < sizeof(ucp_tag_t) || !ucp_wire_offer_is_valid(offer, length - sizeof(ucp_tag_t))) {
+        ucp_conn_reject_message(conn, "RTS");
+        return;
+    }
+    ucp_tag_t tag          = ucp_wire_word(data);
+    ucp_request_t *request = ucp_tag_take_posted(&conn->worker->tags, tag);
+    if (request != NULL) {
+        ucp_tag_accept(request, tag, offer->length);
+        ucp_rndv_receive(request, conn, offer);
+        return;
+    }
+    ucp_desc_t *desc = ucp_tag_store(conn, tag, sizeof(*offer), offer->length, UCP_DESC_RNDV);
+    if (desc != NULL) {
+        memcpy(desc->data, offer, ucp_wire_offer_size(offer));
+    }
+}
+
+/* The descriptor has left the unexpected queue. */
+static ucs_status_ptr_t ucp_tag_receive_desc(ucp_request_t *request, ucp_desc_t *desc,
+                                             const ucp_request_param_t *param)
+{
+    ucp_worker_t *worker = request->worker;
+
+    if (desc->sync_id != 0) {
+        ucp_conn_send_done(ucp_desc_conn(worker, desc), desc->sync_id, UCS_OK);
+    }
+    if (desc->flags & UCP_DESC_RNDV) {
+        ucp_tag_accept(request, desc->tag, desc->length);
+        ucp_rndv_receive(request, ucp_desc_conn(worker, desc), (const void *)desc->data);
+        ucp_desc_put(worker, desc);
+    } else if (desc->flags & UCP_DESC_PARTIAL) {
+        desc->flags |= UCP_DESC_CONSUMED;
+        desc->request  = request;
+        request->state = UCP_STATE_FILLING;
+    } else {
+        ucp_tag_receive_stored(request, desc);
+    }
+    if ((request->flags & UCP_REQUEST_FINISHED) && (param->op_attr_mask & UCP_OP_ATTR_FIELD_RECV_INFO)) {
+        *param->recv_info.tag_info = request->info;
+    }
+    return ucp_request_return(request, param->op_attr_mask);
+}
+
+static UCS_NOINLINE ucs_status_ptr_t ucp_tag_receive(ucp_worker_t *worker, void *buffer, size_t count,
+                                                     ucp_tag_t tag, ucp_tag_t mask,
+                                                     const ucp_request_param_t *param,
+                                                     ucp_request_style_t style)
+{
+    UCP_WORKER_GUARD(worker);
+    ucp_desc_t *desc = ucp_tag_find_unexpected(&worker->tags, tag, mask);
+    if (ucs_unlikely(param->op_attr_mask & UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) &&
+        (desc == NULL || (desc->flags & (UCP_DESC_RNDV | UCP_DESC_PARTIAL)))) {
+        return ucp_param_result(param, UCS_ERR_NO_RESOURCE);
+    }
+    ucp_request_t *request = ucp_request_prepare(worker, buffer, count, param, style, false);
+    if (UCS_PTR_IS_ERR(request)) {
+        return request;
+    }
+    if (desc == NULL) {
+        ucp_tag_post(&worker->tags, request, tag, mask);
+        return ucp_request_return(request, 0);
+    }
+    ucp_tag_take_unexpected(worker, desc);
+    return ucp_tag_receive_desc(request, desc, param);
+}
+
+UCS_INLINE ucs_status_ptr_t ucp_tag_receive_inline(ucp_worker_t *worker, void *buffer, size_t count,
+                                                   ucp_tag_t tag, ucp_tag_t mask,
+                                                   const ucp_request_param_t *param,
+                                                   ucp_request_style_t style)
+{
+    size_t length;
+
+    if (ucs_unlikely(worker->is_locking || !ucs_list_is_empty(&worker->tags.unexpected) ||
+                     (param->op_attr_mask & UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) ||
+                     ucs_mpool_is_empty(&worker->requests) ||
+                     !ucp_param_is_bytes(param, count, &length))) {
+        return ucp_tag_receive(worker, buffer, count, tag, mask, param, style);
+    }
+    ucp_request_t *request = ucp_request_get(worker, param, style);
+    request->flags &= ~UCP_REQUEST_IN_CALL;
+    ucp_data_init_bytes(&request->data, buffer, length);
+    ucp_tag_post(&worker->tags, request, tag, mask);
+    return request + 1;
+}
+
+ucs_status_ptr_t ucp_tag_recv_nbx(ucp_worker_h worker, void *buffer, size_t count, ucp_tag_t tag,
+                                  ucp_tag_t tag_mask, const ucp_request_param_t *param)
+{
+    return ucp_tag_receive_inline(worker, buffer, count, tag, tag_mask, param, UCP_STYLE_TAG_RECV);
+}
+
+ucs_status_ptr_t ucp_tag_recv_nb(ucp_worker_h worker, void *buffer, size_t count,
+                                 ucp_datatype_t datatype, ucp_tag_t tag, ucp_tag_t tag_mask,
+                                 ucp_tag_recv_callback_t cb)
+{
+    ucp_request_param_t param;
+
+    ucp_param_init_old(&param, datatype, (ucp_callback_t){.tag_recv_nb = cb}, UCP_OP_ATTR_FLAG_NO_IMM_CMPL);
+    return ucp_tag_receive_inline(worker, buffer, count, tag, tag_mask, &param, UCP_STYLE_TAG_RECV_NB);
+}
+
+ucp_tag_message_h ucp_tag_probe_nb(ucp_worker_h worker, ucp_tag_t tag, ucp_tag_t tag_mask,
+                                   int remove, ucp_tag_recv_info_t *info)
+{
+    UCP_WORKER_GUARD(worker);
+    ucp_desc_t *desc = ucp_tag_find_unexpected(&worker->tags, tag, tag_mask);
+    if (desc != NULL) {
+        *info = (ucp_tag_recv_info_t){desc->tag, desc->length};
+        if (remove) {
+            ucp_tag_take_unexpected(worker, desc);
+            desc->flags |= UCP_DESC_PROBED;
+        }
+    }
+    return desc;
+}
+
+static ucs_status_ptr_t ucp_tag_receive_probed(ucp_worker_t *worker, void *buffer, size_t count,
+                                               ucp_desc_t *desc, const ucp_request_param_t *param,
+                                               ucp_request_style_t style)
+{
+    UCP_WORKER_GUARD(worker);
+    if (desc == NULL || !(desc->flags & UCP_DESC_PROBED)) {
+        ucs_error("this message was not removed by its probe: pass remove=1 to ucp_tag_probe_nb");
+        return ucp_param_result(param, UCS_ERR_INVALID_PARAM);
+    }
+    ucp_request_t *request = ucp_request_prepare(worker, buffer, count, param, style, false);
+    return UCS_PTR_IS_ERR(request) ? request : ucp_tag_receive_desc(request, desc, param);
+}
+
+ucs_status_ptr_t ucp_tag_msg_recv_nbx(ucp_worker_h worker, void *buffer, size_t count,
+                                      ucp_tag_message_h message, const ucp_request_param_t *param)
+{
+    return ucp_tag_receive_probed(worker, buffer, count, message, param, UCP_STYLE_TAG_RECV);
+}
+
+ucs_status_ptr_t ucp_tag_msg_recv_nb(ucp_worker_h worker, void *buffer, size_t count,
+                                     ucp_datatype_t datatype, ucp_tag_message_h message,
+                                     ucp_tag_recv_callback_t cb)
+{
+    ucp_request_param_t param;
+
+    ucp_param_init_old(&param, datatype, (ucp_callback_t){.tag_recv_nb = cb}, UCP_OP_ATTR_FLAG_NO_IMM_CMPL);
+    return ucp_tag_receive_probed(worker, buffer, count, message, &param, UCP_STYLE_TAG_RECV_NB);
+}
+
+ucs_status_t ucp_tag_recv_request_test(void *request, ucp_tag_recv_info_t *info)
+{
+    ucs_status_t status = __atomic_load_n(&ucp_request_of(request)->status, __ATOMIC_ACQUIRE);
+
+    if (status != UCS_INPROGRESS && info != NULL) {
+        *info = ucp_request_of(request)->info;
+    }
+    return status;
+}
