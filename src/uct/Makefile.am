@@ -7,3 +7,5 @@ libuct_la_SOURCES += \
     src/uct/base/transports.c \
     src/uct/base/worker.c \
     src/uct/self/self.c
+
+libuct_la_SOURCES += src/uct/base/select.c

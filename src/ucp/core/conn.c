@@ -239,6 +239,7 @@ void ucp_conn_mark_dirty(ucp_conn_t *conn)
     if (!conn->is_dirty) {
         conn->is_dirty    = true;
         conn->clean_epoch = conn->worker->fence_epoch;
+        conn->fence_writes = conn->writes_sent;
         ucs_list_add_tail(&conn->worker->dirty, &conn->dirty_link);
     }
 }

@@ -17,9 +17,9 @@ BEGIN_C_DECLS
     X(size, zcopy_thresh, "ZCOPY_THRESH", "auto", \
       "Size from which a put or get uses RDMA or a cross-memory copy in place of messages.") \
     X(uint, max_rndv_rails, "MAX_RNDV_RAILS MAX_RNDV_LANES", "2", \
-      "Most devices that share one large message, up to 8.") \
+      "Most devices that share one large message, up to 4.") \
     X(uint, max_rma_rails, "MAX_RMA_RAILS MAX_RMA_LANES", "1", \
-      "Most devices that share one large put or get, up to 8.") \
+      "Most devices that share one large put or get, up to 2.") \
     X(size, max_unexpected, "MAX_UNEXPECTED", "auto", \
       "Bytes of unreceived messages that a worker stores before it asks senders to keep theirs. " \
       "auto is a quarter of the memory available to the process.") \

@@ -116,6 +116,10 @@ ucs_status_t ucp_request_check_status(void *request)
 
 UCS_INLINE void ucp_request_let_go(ucp_request_t *request, bool keeps_callback)
 {
+    if (ucs_unlikely(request->flags & UCP_REQUEST_EXTERNAL) &&
+        ucs_mpool_owns(&request->worker->requests, request)) {
+        request->flags &= ~UCP_REQUEST_EXTERNAL; /* from ucp_request_alloc */
+    }
     if (ucs_unlikely(request->flags & (UCP_REQUEST_RELEASED | UCP_REQUEST_EXTERNAL))) {
         if (!keeps_callback) {
             request->callback.send = NULL;

@@ -7,6 +7,8 @@
 
 #include <ucp/dt/data.h>
 
+#define UCP_RMA_RAILS 2
+
 typedef struct ucp_request ucp_request_t;
 
 /* Posts what it can. UCS_OK once the request has left its queue, by moving or completing;
@@ -87,6 +89,7 @@ struct ucp_request {
     uint8_t num_keys;
     uint8_t lent_lanes[UCP_MAX_RAILS];
     uct_mem_t *lent[UCP_MAX_RAILS];
+    uint64_t padding; /* to a multiple of 16 bytes */
 
     union {
         struct {
@@ -102,13 +105,16 @@ struct ucp_request {
         ucp_wire_key_t keys[UCP_MAX_RAILS]; /* a rendezvous, once it has the peer's offer */
         struct {
             ucp_wire_atomic_t wire;
-            const struct ucp_rkey *rkey;
+            uint8_t kind;
+            uint8_t num_keys;
+            char *local; /* where this process sees the target, or NULL */
             uint64_t epoch;
-            bool by_message;
+            ucp_wire_key_t keys[UCP_RMA_RAILS];
         } rma;
         struct {
             uint32_t writes;
             bool has_target;
+            bool is_for_worker;
             unsigned children;
         } flush;
         struct {

@@ -46,7 +46,7 @@ static void ucp_rndv_take_offer(ucp_request_t *request, const ucp_wire_offer_t *
 
 static ucs_status_t ucp_rndv_advance_zcopy(ucp_request_t *request, bool is_put, ucp_request_func_t then)
 {
-    ucp_zcopy_t zcopy = {request->keys, request->num_keys, 0, ucp_rndv_config(request)->max_rndv_rails, is_put};
+    ucp_zcopy_t zcopy = {request->keys, request->num_keys, ucp_rndv_config(request)->max_rndv_rails, is_put};
     ucs_status_t status = ucp_zcopy_advance(request, &zcopy);
 
     if (status == UCS_OK) {

@@ -41,7 +41,7 @@ ucs_status_t ucp_zcopy_advance(ucp_request_t *request, const ucp_zcopy_t *zcopy)
         size_t stripe = ucs_max(ucs_align_up(data->length / count + 1, UCS_CACHE_LINE), UCP_MIN_STRIPE);
         uct_rma_t rma = {data->buffer + data->offset,
                          ucs_min(ucp_data_left(data), ucs_min(stripe, rail->lane->max_rma)),
-                         {rail->key->address + zcopy->offset + data->offset, rail->key->key}};
+                         {rail->key->address + data->offset, rail->key->key}};
         ucs_status_t status = ucp_request_posted(
             request, (zcopy->is_put ? transport->put : transport->get)(rail->lane, &rma,
                                                                        ucp_request_post(request)));

@@ -4,11 +4,9 @@
 
 #include <ucp/core/conn.h>
 
-/* The peer's buffer starts `offset` bytes into what the keys name. */
 typedef struct {
     const ucp_wire_key_t *keys;
     unsigned num_keys;
-    uint64_t offset;
     uint64_t max_rails;
     bool is_put;
 } ucp_zcopy_t;

@@ -69,6 +69,9 @@ ucs_status_t ucs_config_fill(const ucs_config_t *config, const ucs_option_t *opt
 ucs_config_t *ucs_config_create(void);
 void ucs_config_destroy(ucs_config_t *config);
 
+/* NULL if memory is short. */
+ucs_config_t *ucs_config_copy(const ucs_config_t *config);
+
 /* Overrides what was set before. `name` comes without "UCX_"; neither text is checked. */
 ucs_status_t ucs_config_set(ucs_config_t *config, const char *name, const char *value);
 

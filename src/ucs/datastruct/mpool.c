@@ -42,6 +42,16 @@ bool ucs_mpool_grow(ucs_mpool_t *pool)
     return true;
 }
 
+bool ucs_mpool_owns(const ucs_mpool_t *pool, const void *element)
+{
+    for (const ucs_mpool_chunk_t *chunk = pool->chunks; chunk != NULL; chunk = chunk->next) {
+        if ((uintptr_t)element - (uintptr_t)chunk->elements < chunk->count * pool->stride) {
+            return true;
+        }
+    }
+    return false;
+}
+
 size_t ucs_mpool_in_use(const ucs_mpool_t *pool)
 {
     size_t in_use = pool->capacity;

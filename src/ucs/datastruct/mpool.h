@@ -34,6 +34,8 @@ void ucs_mpool_cleanup(ucs_mpool_t *pool);
 /* Walks the free list: for diagnostics and tests. */
 size_t ucs_mpool_in_use(const ucs_mpool_t *pool);
 
+bool ucs_mpool_owns(const ucs_mpool_t *pool, const void *element);
+
 bool ucs_mpool_grow(ucs_mpool_t *pool);
 
 UCS_INLINE bool ucs_mpool_is_empty(const ucs_mpool_t *pool)

@@ -1,6 +1,9 @@
 #include "log.h"
 
 #include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <pthread.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -10,18 +13,65 @@
 
 ucs_log_level_t ucs_log_level = UCS_LOG_LEVEL_WARN;
 
+static pthread_mutex_t ucs_log_lock = PTHREAD_MUTEX_INITIALIZER;
+static char ucs_log_pattern[PATH_MAX];
+static int ucs_log_fd = STDERR_FILENO; /* -1 until the file is needed: a quiet job leaves none */
+
+void ucs_log_set_file(const char *pattern)
+{
+    pthread_mutex_lock(&ucs_log_lock);
+    if (strcmp(pattern, ucs_log_pattern) != 0) {
+        if (ucs_log_fd > STDERR_FILENO) {
+            close(ucs_log_fd);
+        }
+        snprintf(ucs_log_pattern, sizeof(ucs_log_pattern), "%s", pattern);
+        ucs_log_fd = *pattern == '\0' || strcmp(pattern, "stderr") == 0 ? STDERR_FILENO
+                     : strcmp(pattern, "stdout") == 0                   ? STDOUT_FILENO : -1;
+    }
+    pthread_mutex_unlock(&ucs_log_lock);
+}
+
+static int ucs_log_open(const char *host)
+{
+    char path[PATH_MAX + 2 * HOST_NAME_MAX];
+    size_t used = 0;
+
+    for (const char *next = ucs_log_pattern; *next != '\0' && used < PATH_MAX; next++) {
+        if (next[0] == '%' && (next[1] == 'h' || next[1] == 'p')) {
+            used += (size_t)(*++next == 'h' ? sprintf(path + used, "%s", host) : sprintf(path + used, "%d", getpid()));
+        } else {
+            path[used++] = *next;
+        }
+    }
+    path[used] = '\0';
+    int fd     = open(path, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666);
+    if (fd < 0) {
+        dprintf(STDERR_FILENO, "UCX  WARN  cannot open UCX_LOG_FILE %s (%m), so the log goes here\n", path);
+    }
+    return fd < 0 ? STDERR_FILENO : fd;
+}
+
 void ucs_log_write(ucs_log_level_t level, const char *file, int line, const char *format, ...)
 {
     static const char *const labels[] = {"FATAL", "ERROR", "WARN", "DIAG", "INFO", "DEBUG"};
-    int error = errno;
+    int error                    = errno;
+    char host[HOST_NAME_MAX + 1] = "";
     char text[2048];
+    struct timespec now;
     va_list args;
 
     va_start(args, format);
     vsnprintf(text, sizeof(text), format, args);
     va_end(args);
-    dprintf(STDERR_FILENO, "[%d] %s:%d UCX  %-5s %s\n", getpid(), basename(file), line,
-            labels[ucs_min(level, UCS_LOG_LEVEL_DEBUG)], text);
+    gethostname(host, HOST_NAME_MAX);
+    clock_gettime(CLOCK_REALTIME, &now);
+    pthread_mutex_lock(&ucs_log_lock);
+    if (ucs_log_fd < 0) {
+        ucs_log_fd = ucs_log_open(host);
+    }
+    dprintf(ucs_log_fd, "[%ld.%06ld] [%s:%d] %s:%d UCX  %-5s %s\n", (long)now.tv_sec, now.tv_nsec / 1000, host,
+            getpid(), basename(file), line, labels[ucs_min(level, UCS_LOG_LEVEL_DEBUG)], text);
+    pthread_mutex_unlock(&ucs_log_lock);
     errno = error;
 }
 

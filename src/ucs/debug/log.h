@@ -9,6 +9,9 @@ BEGIN_C_DECLS
 
 extern ucs_log_level_t ucs_log_level;
 
+/* Sends the log to "stderr", "stdout" or a file, with %h as the host and %p as the process id. */
+void ucs_log_set_file(const char *pattern);
+
 /* Writes one line. Keeps errno. */
 void ucs_log_write(ucs_log_level_t level, const char *file, int line, const char *format, ...)
     UCS_PRINTF(4, 5) __attribute__((cold));

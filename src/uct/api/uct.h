@@ -300,6 +300,8 @@ const uct_transport_t *const *uct_transports(void);
 /* Adds a transport that is not part of the library, such as a test's, before any is in use. */
 ucs_status_t uct_transport_register(const uct_transport_t *transport);
 
+extern const ucs_option_t uct_select_options[];
+
 /* Opens what UCX_TLS and the device lists select, and warns of names that match nothing.
  * UCS_ERR_NO_DEVICE if nothing is left. `config` must outlive the domains. */
 ucs_status_t uct_domains_open(const ucs_config_t *config, uct_domain_list_t *list);

@@ -1,66 +1,207 @@
 /* Which transports and devices the user allows. */
+#include <ucs/config/values.h>
+#include <ucs/debug/log.h>
 #include <uct/api/uct.h>
 
-#include <ucs/debug/log.h>
-
+#include <fnmatch.h>
+#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #define UCT_SELECT_OPTIONS(X) \
-    X(string, tls, "TLS", "all", "Transports to use.") \
-    X(string, net, "NET_DEVICES", "all", "Network devices to use.")
+    X(string, tls, "TLS", "all", \
+      "Transports to use, such as rc,sm,self, or after a ^ those not to use. Stock UCX's names and aliases all work.") \
+    X(string, net_devices, "NET_DEVICES", "all", \
+      "Network devices to use, such as mlx5_0:1,eth0, or after a ^ those not to use.") \
+    X(string, shm_devices, "SHM_DEVICES", "all", "The same for shared memory, whose one device is memory.") \
+    X(string, self_devices, "SELF_DEVICES", "all", "The same for a worker's sends to itself.") \
+    X(flag, warn, "WARN_INVALID_CONFIG", "y", "Warn of a transport or device that is asked for and missing.")
 
 UCS_OPTIONS_DECLARE(uct_select, UCT_SELECT_OPTIONS);
 UCS_OPTIONS_DEFINE(uct_select, UCT_SELECT_OPTIONS);
 
+#define UCT_MAX_ITEM 128
+
 struct uct_selection {
     uct_select_config_t config;
+    char net_devices[2048]; /* that exist, each with a blank behind it */
 };
 
-/* `names` has a blank on both sides of each name. */
-static bool uct_list_allows(const char *list, const char *names)
-{
-    bool negated = *list == '^';
+/* What a name brings in, and what it takes away after a ^. */
+static const struct {
+    const char *names;
+    const char *allows;
+    const char *denies;
+} uct_aliases[] = {
+    {"self", "self", "self"},
+    {"tcp", "tcp", "tcp"},
+    {"sm shm", "posix sysv cma", "posix sysv cma"},
+    {"mm", "posix sysv", "posix sysv"},
+    {"posix", "posix", "posix"},
+    {"sysv", "sysv", "sysv"},
+    {"xpmem", "posix sysv", ""},
+    {"cma", "cma", "cma"},
+    {"knem", "cma", ""},
+    {"ib", "rc_verbs srd", "rc_verbs rc_mlx5 srd"},
+    {"rc", "rc_verbs", "rc_verbs rc_mlx5"},
+    {"rc_v rc_verbs", "rc_verbs", "rc_verbs"},
+    {"rc_x rc_mlx5", "rc_verbs", "rc_mlx5"},
+    {"srd efa", "srd", "srd"},
+    {"dc dc_x dc_mlx5 ud ud_v ud_verbs ud_x ud_mlx5", "rc_verbs srd", ""},
+    {"cuda cuda_copy cuda_ipc gdr_copy rocm rocm_copy rocm_ipc rocm_gdr ze ze_copy ze_ipc gga gga_mlx5 "
+     "rc_gda gaudi_gdr ugni ugni_rdma ugni_smsg ugni_udt sockcm rdmacm cm", "", ""},
+};
 
-    for (list += negated; *list != '\0';) {
-        size_t length  = strcspn(list, ",");
-        const char *at = names;
-        while ((at = strchr(at, ' ')) != NULL) {
-            at++;
-            if (strncmp(at, list, length) == 0 && at[length] == ' ') {
-                return !negated;
-            }
-        }
-        list += length + (list[length] != '\0');
+static bool uct_next_transport_name(const char **cursor, char *name)
+{
+    if (!ucs_list_next_item(cursor, ',', name, UCT_MAX_ITEM)) {
+        return false;
     }
-    return negated;
+    size_t skip              = strspn(name, "^\\");
+    name[strcspn(name, ":")] = '\0';
+    memmove(name, name + skip, strlen(name + skip) + 1);
+    return true;
+}
+
+/* The transports that a name stands for; a name that is no alias stands for itself. */
+static const char *uct_alias_expand(const char *name, bool is_denial)
+{
+    for (size_t i = 0; i < ucs_array_size(uct_aliases); i++) {
+        if (ucs_word_index(uct_aliases[i].names, name) >= 0) {
+            return is_denial ? uct_aliases[i].denies : uct_aliases[i].allows;
+        }
+    }
+    return name;
+}
+
+static bool uct_list_is_denial(const char *list)
+{
+    return list[strspn(list, " \t")] == '^';
+}
+
+static bool uct_list_names_transport(const char *list, const char *transport)
+{
+    char name[UCT_MAX_ITEM];
+
+    for (const char *next = list; uct_next_transport_name(&next, name);) {
+        if (strcasecmp(name, "all") == 0 ||
+            ucs_word_index(uct_alias_expand(name, uct_list_is_denial(list)), transport) >= 0) {
+            return true;
+        }
+    }
+    return false;
 }
 
 bool uct_selection_has_transport(uct_selection_t *selection, const char *transport)
 {
-    static const char *const aliases[] = {" self all ",
-                                          " tcp all ",
-                                          " posix sysv mm sm shm all ",
-                                          " cma sm shm all ",
-                                          " rc_verbs rc rc_v ib all ",
-                                          " srd efa ib all "};
+    const char *list = selection->config.tls;
 
-    for (size_t i = 0; i < ucs_array_size(aliases); i++) {
-        if (strncmp(aliases[i] + 1, transport, strlen(transport)) == 0) {
-            return uct_list_allows(selection->config.tls, aliases[i]);
-        }
+    if (!uct_list_is_denial(list)) {
+        return uct_list_names_transport(list, transport);
     }
-    char names[64] = " all ";
-    strcat(strncat(names, transport, 48), " ");
-    return uct_list_allows(selection->config.tls, names);
+    /* Users deny one of stock UCX's two RC transports in order to get the other. */
+    return !uct_list_names_transport(list, transport) ||
+           (strcmp(transport, "rc_verbs") == 0 && !uct_list_names_transport(list, "rc_mlx5"));
 }
 
-bool uct_selection_has_device(uct_selection_t *selection, uct_device_kind_t kind,
-                              const char *device)
+/* A pattern is a glob, or has one range of numbers, as in mlx5_[8-11]:1. The port is optional. */
+static bool uct_device_matches(const char *pattern, const char *device)
 {
-    char names[128] = " all ";
+    const char *open = strchr(pattern, '[');
+    size_t length    = strlen(pattern);
+    char *end        = NULL;
+    char *rest       = NULL;
 
-    strcat(strncat(names, device, UCT_MAX_DEVICE_NAME), " ");
-    return kind != UCT_DEVICE_NET || uct_list_allows(selection->config.net, names);
+    if (open != NULL && strncasecmp(pattern, device, (size_t)(open - pattern)) == 0) {
+        unsigned long first  = strtoul(open + 1, &end, 10);
+        unsigned long last   = *end == '-' ? strtoul(end + 1, &end, 10) : first;
+        unsigned long number = strtoul(device + (open - pattern), &rest, 10);
+        if (*end == ']' && rest != device + (open - pattern)) {
+            return number >= first && number <= last && (strcasecmp(end + 1, rest) == 0 || (end[1] == '\0' && *rest == ':'));
+        }
+    }
+    return strcasecmp(pattern, "all") == 0 || fnmatch(pattern, device, FNM_CASEFOLD) == 0 ||
+           (strncasecmp(pattern, device, length) == 0 && device[length] == ':');
+}
+
+bool uct_selection_has_device(uct_selection_t *selection, uct_device_kind_t kind, const char *device)
+{
+    const char *list = kind == UCT_DEVICE_NET   ? selection->config.net_devices
+                       : kind == UCT_DEVICE_SHM ? selection->config.shm_devices : selection->config.self_devices;
+    size_t used = strlen(selection->net_devices);
+    char pattern[UCT_MAX_ITEM];
+
+    if (kind == UCT_DEVICE_NET && ucs_word_index(selection->net_devices, device) < 0) {
+        snprintf(selection->net_devices + used, sizeof(selection->net_devices) - used, "%s ", device);
+    }
+    for (const char *next = list; ucs_list_next_item(&next, ',', pattern, sizeof(pattern));) {
+        if (uct_device_matches(pattern + (*pattern == '^'), device)) {
+            return !uct_list_is_denial(list);
+        }
+    }
+    return uct_list_is_denial(list);
+}
+
+static bool uct_domains_offer(const uct_domain_list_t *list, const char *transports)
+{
+    for (unsigned i = 0; i < list->count; i++) {
+        for (unsigned j = 0; j < list->domains[i]->num_resources; j++) {
+            if (ucs_word_index(transports, list->domains[i]->resources[j].transport) >= 0) {
+                return true;
+            }
+        }
+    }
+    return false;
+}
+
+static void uct_warn_of_transport(const char *name, bool is_known)
+{
+    char alias[UCT_MAX_ITEM];
+    char nearest[UCT_MAX_ITEM] = "";
+    unsigned best              = 3;
+
+    for (size_t i = 0; i < ucs_array_size(uct_aliases) && !is_known; i++) {
+        for (const char *next = uct_aliases[i].names; ucs_list_next_item(&next, ' ', alias, sizeof(alias));) {
+            if (ucs_edit_distance(alias, name) < best) {
+                best = ucs_edit_distance(alias, name);
+                memcpy(nearest, alias, sizeof(alias));
+            }
+        }
+    }
+    if (is_known) {
+        ucs_warn("transport '%s' of UCX_TLS has no device here: ucx_info -d lists those that do", name);
+    } else {
+        ucs_warn("'%s' in UCX_TLS is no transport%s%s: use self, sm, tcp, rc or srd", name,
+                 *nearest != '\0' ? ", did you mean " : "", nearest);
+    }
+}
+
+static void uct_selection_review(const uct_selection_t *selection, const uct_domain_list_t *list)
+{
+    const uct_select_config_t *config = &selection->config;
+    char name[UCT_MAX_ITEM];
+    char device[UCT_MAX_ITEM];
+
+    for (const char *next = config->tls; uct_next_transport_name(&next, name);) {
+        const char *transports = uct_alias_expand(name, false);
+        if (*transports != '\0' && strcasecmp(name, "all") != 0 && !uct_domains_offer(list, transports) &&
+            (transports == name || (!uct_list_is_denial(config->tls) && strcmp(transports, "cma") != 0))) {
+            uct_warn_of_transport(name, transports != name);
+        }
+    }
+    if (uct_list_is_denial(config->net_devices) || *selection->net_devices == '\0') {
+        return;
+    }
+    for (const char *next = config->net_devices; ucs_list_next_item(&next, ',', name, sizeof(name));) {
+        const char *known = selection->net_devices;
+        bool is_found     = false;
+        while (!is_found && ucs_list_next_item(&known, ' ', device, sizeof(device))) {
+            is_found = uct_device_matches(name, device);
+        }
+        if (!is_found) {
+            ucs_warn("device '%s' of UCX_NET_DEVICES is not available; these are: %s", name, selection->net_devices);
+        }
+    }
 }
 
 ucs_status_t uct_domains_open(const ucs_config_t *config, uct_domain_list_t *list)
@@ -68,12 +209,17 @@ ucs_status_t uct_domains_open(const ucs_config_t *config, uct_domain_list_t *lis
     uct_selection_t selection;
     ucs_status_t status = ucs_config_fill(config, uct_select_options, &selection.config);
 
-    list->count = 0;
+    list->count              = 0;
+    selection.net_devices[0] = '\0';
     for (const uct_transport_t *const *t = uct_transports(); *t != NULL && status == UCS_OK; t++) {
         status = (*t)->domains_open(&selection, config, list);
     }
+    if (status == UCS_OK && selection.config.warn) {
+        uct_selection_review(&selection, list);
+    }
     if (status == UCS_OK && list->count == 0) {
-        ucs_error("no transport is left: check UCX_TLS and UCX_NET_DEVICES");
+        ucs_error("UCX_TLS='%s' and UCX_NET_DEVICES='%s' leave no transport: see ucx_info -d",
+                  selection.config.tls, selection.config.net_devices);
         status = UCS_ERR_NO_DEVICE;
     }
     if (status != UCS_OK) {

@@ -1,0 +1,154 @@
+/* The client's side of a handshake. */
+#include "handshake.h"
+
+#include <ucs/sys/random.h>
+#include <ucs/sys/sys.h>
+
+#include <errno.h>
+#include <stdlib.h>
+#include <sys/epoll.h>
+
+#define UCP_CM_CONNECT_TIMEOUT (30 * UCS_SEC)
+
+static void ucp_client_fail(ucp_handshake_t *client, ucs_status_t status, const char *why)
+{
+    char text[UCS_SOCKADDR_TEXT];
+
+    ucs_log(client->conn->ep->err_handler.cb != NULL ? UCS_LOG_LEVEL_DIAG : UCS_LOG_LEVEL_ERROR,
+            "cannot connect to the server at %s: %s", ucs_sockaddr_text(&client->remote, text), why);
+    ucp_cm_socket_close(&client->socket);
+    client->conn->has_lost_work = true;
+    ucp_conn_abort(client->conn, status);
+}
+
+/* The server hangs up once it has our lane. If it dies instead, the lane tells. */
+static void ucp_client_on_end(ucp_cm_socket_t *socket, bool is_late)
+{
+    ucp_cm_socket_close(socket);
+}
+
+static void ucp_client_on_address(ucp_cm_socket_t *socket, bool is_late)
+{
+    ucp_handshake_t *client = ucs_container_of(socket, ucp_handshake_t, socket);
+    ucs_status_t status = ucs_socket_fill(socket->fd, client->address, client->reply.length, &client->received);
+    const ucp_address_body_t *body;
+    size_t length;
+
+    if (status == UCS_INPROGRESS) {
+        return;
+    }
+    if (status == UCS_OK) {
+        status = ucp_address_open((const ucp_address_t *)client->address, &body, &length);
+    }
+    if (status == UCS_OK) {
+        status = ucp_ep_set_address(client->conn->ep, body, length);
+    }
+    free(client->address);
+    client->address = NULL;
+    if (status != UCS_OK) {
+        ucp_client_fail(client, status, "its address did not arrive whole");
+    } else {
+        ucp_cm_socket_await(socket, EPOLLIN, 0, ucp_client_on_end);
+        ucp_ep_open(client->conn->ep);
+    }
+}
+
+static void ucp_client_on_reply(ucp_cm_socket_t *socket, bool is_late)
+{
+    ucp_handshake_t *client = ucs_container_of(socket, ucp_handshake_t, socket);
+    ucp_cm_reply_t *reply   = &client->reply;
+    ucs_status_t status     = ucs_socket_fill(socket->fd, reply, sizeof(*reply), &client->received);
+
+    if (status == UCS_INPROGRESS) {
+        return;
+    }
+    if (status != UCS_OK) {
+        ucp_client_fail(client, status, "it hung up");
+    } else if (reply->magic != UCP_CM_MAGIC || reply->version != UCP_WIRE_VERSION ||
+               reply->length > sizeof(ucp_seal_t) + UCP_MAX_ADDRESS) {
+        ucp_client_fail(client, UCS_ERR_UNREACHABLE, "it does not run this Laneway release");
+    } else if (reply->status != UCS_OK) {
+        ucp_client_fail(client, UCS_ERR_REJECTED, "it rejected the request");
+    } else if ((client->address = calloc(1, sizeof(ucp_seal_t) + UCP_MAX_ADDRESS)) == NULL) {
+        ucp_client_fail(client, UCS_ERR_NO_MEMORY, "there is no memory");
+    } else {
+        client->received = 0;
+        socket->on_event = ucp_client_on_address;
+    }
+}
+
+static void ucp_client_refused(ucp_handshake_t *client, int error)
+{
+    ucp_client_fail(client, error == ECONNREFUSED ? UCS_ERR_NOT_CONNECTED
+                            : error == ETIMEDOUT  ? UCS_ERR_ENDPOINT_TIMEOUT : UCS_ERR_UNREACHABLE,
+                    strerror(error));
+}
+
+/* The server may take its time to answer, so only a dead host ends that wait. */
+static void ucp_client_on_connected(ucp_cm_socket_t *socket, bool is_late)
+{
+    ucp_handshake_t *client = ucs_container_of(socket, ucp_handshake_t, socket);
+    int error               = is_late ? ETIMEDOUT : ucs_socket_error(socket->fd);
+
+    if (error != 0) {
+        ucp_client_refused(client, error);
+    } else if (!ucs_socket_send_all(socket->fd, &client->hello, sizeof(client->hello)) ||
+               !ucp_cm_socket_await(socket, EPOLLIN, 0, ucp_client_on_reply)) {
+        ucp_client_refused(client, errno);
+    }
+}
+
+static ucs_status_t ucp_client_bind(int fd, const ucp_ep_params_t *params)
+{
+    char text[UCS_SOCKADDR_TEXT];
+    ucs_sockaddr_t local;
+
+    if (!(params->field_mask & UCP_EP_PARAM_FIELD_LOCAL_SOCK_ADDR)) {
+        return UCS_OK;
+    }
+    ucs_status_t status = ucp_cm_read_sockaddr(&params->local_sockaddr, &local);
+    if (status == UCS_OK && bind(fd, &local.any, ucs_sockaddr_size(&local)) != 0) {
+        status = ucs_errno_status("binding to %s", ucs_sockaddr_text(&local, text));
+    }
+    return status;
+}
+
+ucs_status_t ucp_cm_connect(ucp_worker_t *worker, const ucp_ep_params_t *params, ucp_ep_t **ep_p)
+{
+    bool sends_id = ucp_field(params, UCP_EP_PARAM_FIELD_FLAGS, flags, 0) & UCP_EP_PARAMS_FLAGS_SEND_CLIENT_ID;
+    ucs_sockaddr_t remote;
+    ucs_status_t status = ucp_cm_read_sockaddr(&params->sockaddr, &remote);
+
+    if (status != UCS_OK) {
+        return status;
+    }
+    int fd = ucs_socket_open(remote.any.sa_family, SOCK_STREAM);
+    if (fd < 0) {
+        return ucs_errno_status("making a socket");
+    }
+    status = ucp_client_bind(fd, params);
+    if (status != UCS_OK) {
+        ucs_socket_close(fd);
+        return status;
+    }
+    ucs_socket_set(fd, SOL_SOCKET, SO_KEEPALIVE, 1);
+    int error = connect(fd, &remote.any, ucs_sockaddr_size(&remote)) == 0 || errno == EINPROGRESS ? 0 : errno;
+    ucp_handshake_t *client = ucp_cm_socket_create(worker, sizeof(*client), fd);
+    if (client == NULL) {
+        return UCS_ERR_NO_MEMORY;
+    }
+    client->remote = remote;
+    client->hello  = (ucp_cm_hello_t){UCP_CM_MAGIC, UCP_WIRE_VERSION,
+                                      sends_id ? worker->client_id : 0,
+                                      (ucs_random() & ~UCP_CHANNEL_RAIL_MASK) | UCP_CHANNEL_CLIENT_SERVER};
+    status = ucp_handshake_attach(client, worker, ep_p);
+    if (status != UCS_OK) {
+        return status;
+    }
+    if (error != 0 || !ucp_cm_socket_await(&client->socket, EPOLLOUT, UCP_CM_CONNECT_TIMEOUT, ucp_client_on_connected)) {
+        error = error != 0 ? error : errno;
+        ucp_ep_configure(*ep_p, params); /* whether it has a handler decides how loud this is */
+        ucp_client_refused(client, error);
+    }
+    return UCS_OK;
+}

@@ -1,0 +1,29 @@
+/* Clients and servers. A short exchange on a socket gives the client the server's worker address;
+ * the client then opens a lane as any endpoint would, and the socket is closed. */
+#ifndef UCP_CM_CM_H_
+#define UCP_CM_CM_H_
+
+#include <ucp/core/conn.h>
+#include <ucs/net/socket.h>
+
+BEGIN_C_DECLS
+
+#define UCP_CM_OPTIONS(X) \
+    X(flag, reuse_address, "TCP_CM_REUSEADDR CM_REUSEADDR", "y", \
+      "Let a listener take a port that was in use a moment ago.")
+
+UCS_OPTIONS_DECLARE(ucp_cm, UCP_CM_OPTIONS);
+
+ucs_status_t ucp_cm_connect(ucp_worker_t *worker, const ucp_ep_params_t *params, ucp_ep_t **ep_p);
+ucs_status_t ucp_cm_accept(ucp_worker_t *worker, ucp_conn_request_h request, ucp_ep_t **ep_p);
+
+/* These do nothing for a connection that was made from a worker address. */
+void ucp_cm_hang_up(ucp_conn_t *conn);
+void ucp_cm_forget(ucp_conn_t *conn);
+ucs_status_t ucp_cm_query(const ucp_conn_t *conn, bool is_local, struct sockaddr_storage *address);
+
+void ucp_cm_destroy(ucp_worker_t *worker);
+
+END_C_DECLS
+
+#endif

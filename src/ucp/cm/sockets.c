@@ -1,0 +1,216 @@
+/* The sockets of a worker's listeners and handshakes. They are polled on a timer, since a system
+ * call in every progress call would slow the lanes down. */
+#include "handshake.h"
+
+#include <ucs/sys/sys.h>
+
+#include <stdlib.h>
+#include <sys/epoll.h>
+#include <unistd.h>
+
+#define UCP_CM_POLL_PERIOD UCS_MSEC
+#define UCP_CM_MAX_EVENTS  64
+
+UCS_OPTIONS_DEFINE(ucp_cm, UCP_CM_OPTIONS);
+
+static ucp_cm_socket_t *ucp_cm_next_due(const ucp_cm_t *cm)
+{
+    ucp_cm_socket_t *next = NULL;
+
+    ucs_list_for_each(ucp_cm_socket_t, socket, &cm->sockets, link) {
+        if (socket->deadline != 0 && (next == NULL || socket->deadline < next->deadline)) {
+            next = socket;
+        }
+    }
+    return next;
+}
+
+/* Events come one at a time, since a callback may destroy any other socket. */
+static unsigned ucp_cm_tick(uct_poller_t *poller, ucs_time_t now)
+{
+    ucp_cm_t *cm   = ucs_container_of(poller, ucp_cm_t, poller);
+    unsigned count = 0;
+    struct epoll_event event;
+    ucp_cm_socket_t *socket;
+
+    for (; count < UCP_CM_MAX_EVENTS && epoll_wait(cm->epoll_fd, &event, 1, 0) == 1; count++) {
+        socket = event.data.ptr;
+        socket->on_event(socket, false);
+    }
+    while (count < UCP_CM_MAX_EVENTS && (socket = ucp_cm_next_due(cm)) != NULL && socket->deadline <= now) {
+        socket->deadline = 0;
+        socket->on_event(socket, true);
+        count++;
+    }
+    if (!ucs_list_is_empty(&cm->sockets)) {
+        uct_poller_schedule(poller, now + (count > 0 ? 0 : UCP_CM_POLL_PERIOD));
+    }
+    return count;
+}
+
+static unsigned ucp_cm_progress(uct_poller_t *poller)
+{
+    uct_poller_deactivate(poller);
+    return ucp_cm_tick(poller, ucs_time_now());
+}
+
+static ucs_status_t ucp_cm_arm(uct_poller_t *poller, ucs_time_t *deadline)
+{
+    ucp_cm_t *cm                = ucs_container_of(poller, ucp_cm_t, poller);
+    const ucp_cm_socket_t *next = ucp_cm_next_due(cm);
+    struct epoll_event event;
+
+    if (next != NULL) {
+        *deadline = ucs_min(*deadline, next->deadline);
+    }
+    uct_poller_activate(poller);
+    return epoll_wait(cm->epoll_fd, &event, 1, 0) == 1 ? UCS_ERR_BUSY : UCS_OK;
+}
+
+static ucp_cm_t *ucp_cm_get(ucp_worker_t *worker)
+{
+    static const uct_poller_ops_t ops = {ucp_cm_progress, ucp_cm_tick, ucp_cm_arm};
+    ucp_cm_t *cm                      = worker->cm;
+
+    if (cm != NULL || (cm = calloc(1, sizeof(*cm))) == NULL) {
+        return cm;
+    }
+    cm->epoll_fd = ucs_epoll_open();
+    if (cm->epoll_fd < 0) {
+        ucs_errno_status("making an epoll set");
+    } else if (uct_worker_watch_fd(&worker->uct, cm->epoll_fd) != UCS_OK) {
+        close(cm->epoll_fd);
+    } else {
+        cm->worker = worker;
+        ucs_list_init(&cm->sockets);
+        ucs_list_init(&cm->closed);
+        uct_poller_add(&worker->uct, &cm->poller, &ops);
+        worker->cm = cm;
+        return cm;
+    }
+    free(cm);
+    return NULL;
+}
+
+void *ucp_cm_socket_create(ucp_worker_t *worker, size_t size, int fd)
+{
+    ucp_cm_t *cm            = ucp_cm_get(worker);
+    ucp_cm_socket_t *socket = cm == NULL ? NULL : calloc(1, size);
+
+    if (socket == NULL) {
+        ucs_socket_close(fd);
+        return NULL;
+    }
+    socket->cm = cm;
+    socket->fd = fd;
+    ucs_list_add_tail(&cm->sockets, &socket->link);
+    return socket;
+}
+
+bool ucp_cm_socket_await(ucp_cm_socket_t *socket, uint32_t events, ucs_time_t timeout,
+                         void (*on_event)(ucp_cm_socket_t *, bool))
+{
+    socket->on_event = on_event;
+    socket->deadline = timeout == 0 ? 0 : ucs_time_now() + timeout;
+    uct_poller_activate(&socket->cm->poller);
+    ucp_worker_rouse(socket->cm->worker);
+    return ucs_epoll_change(socket->cm->epoll_fd, socket->fd, &socket->events, events, socket);
+}
+
+void ucp_cm_socket_close(ucp_cm_socket_t *socket)
+{
+    if (socket->fd >= 0) {
+        ucs_epoll_change(socket->cm->epoll_fd, socket->fd, &socket->events, 0, socket);
+        ucs_socket_close(socket->fd);
+        socket->fd = -1;
+        ucs_list_del(&socket->link);
+        ucs_list_add_tail(&socket->cm->closed, &socket->link);
+    }
+}
+
+void ucp_cm_socket_destroy(ucp_cm_socket_t *socket)
+{
+    ucp_cm_socket_close(socket);
+    ucs_list_del(&socket->link);
+    free(socket);
+}
+
+void ucp_cm_destroy(ucp_worker_t *worker)
+{
+    ucp_cm_t *cm = worker->cm;
+
+    if (cm == NULL) {
+        return;
+    }
+    ucs_list_for_each(ucp_cm_socket_t, socket, &cm->sockets, link) {
+        ucp_cm_socket_close(socket);
+    }
+    ucs_list_for_each(ucp_cm_socket_t, socket, &cm->closed, link) {
+        free(socket);
+    }
+    uct_poller_remove(&cm->poller);
+    close(cm->epoll_fd);
+    free(cm);
+}
+
+ucs_status_t ucp_cm_read_sockaddr(const ucs_sock_addr_t *given, ucs_sockaddr_t *address)
+{
+    *address = (ucs_sockaddr_t){.v6 = {.sin6_family = given->addr != NULL ? given->addr->sa_family : AF_UNSPEC}};
+    if (given->addr == NULL || (address->any.sa_family != AF_INET && address->any.sa_family != AF_INET6) ||
+        given->addrlen < ucs_sockaddr_size(address)) {
+        ucs_error("a socket address must be IPv4 or IPv6, with its full length in addrlen");
+        return UCS_ERR_INVALID_PARAM;
+    }
+    memcpy(address, given->addr, ucs_sockaddr_size(address));
+    return UCS_OK;
+}
+
+void ucp_cm_write_sockaddr(const ucs_sockaddr_t *address, struct sockaddr_storage *storage)
+{
+    memset(storage, 0, sizeof(*storage));
+    memcpy(storage, address, ucs_sockaddr_size(address));
+}
+
+ucs_status_t ucp_handshake_attach(ucp_handshake_t *handshake, ucp_worker_t *worker, ucp_ep_t **ep_p)
+{
+    socklen_t length = sizeof(handshake->local);
+    ucp_ep_t *ep     = ucp_ep_new(worker, 0, handshake->hello.channel);
+
+    if (ep == NULL || ucp_conn_create(ep) == NULL) {
+        if (ep != NULL) {
+            ucp_ep_free(ep);
+        }
+        ucp_cm_socket_destroy(&handshake->socket);
+        return UCS_ERR_NO_MEMORY;
+    }
+    getsockname(handshake->socket.fd, &handshake->local.any, &length);
+    handshake->conn     = ep->conn;
+    ep->conn->handshake = handshake;
+    ucp_conn_mark_dirty(ep->conn);
+    *ep_p = ep;
+    return UCS_OK;
+}
+
+void ucp_cm_hang_up(ucp_conn_t *conn)
+{
+    if (conn->handshake != NULL) {
+        ucp_cm_socket_close(&conn->handshake->socket);
+    }
+}
+
+void ucp_cm_forget(ucp_conn_t *conn)
+{
+    if (conn->handshake != NULL) {
+        free(conn->handshake->address);
+        ucp_cm_socket_destroy(&conn->handshake->socket);
+    }
+}
+
+ucs_status_t ucp_cm_query(const ucp_conn_t *conn, bool is_local, struct sockaddr_storage *address)
+{
+    if (conn->handshake == NULL) {
+        return UCS_ERR_NOT_CONNECTED;
+    }
+    ucp_cm_write_sockaddr(is_local ? &conn->handshake->local : &conn->handshake->remote, address);
+    return UCS_OK;
+}

@@ -1,0 +1,156 @@
+/* A worker's state, on request or on a signal, and its counters. */
+#include "conn.h"
+#include "info.h"
+
+#include <ucs/debug/signals.h>
+
+#include <inttypes.h>
+#include <unistd.h>
+
+#define UCP_DUMP_PERIOD (100 * UCS_MSEC)
+#define UCP_DUMP_LINES  32 /* of each list */
+
+typedef struct {
+    FILE *stream;
+    size_t count;
+} ucp_listing_t;
+
+static bool ucp_listing_has_room(ucp_listing_t *listing)
+{
+    if (listing->count++ == UCP_DUMP_LINES) {
+        fprintf(listing->stream, "#     and more\n");
+    }
+    return listing->count <= UCP_DUMP_LINES;
+}
+
+static void ucp_dump_receive(ucs_hash_node_t *node, void *arg)
+{
+    const ucp_request_t *request = ucs_container_of(node, ucp_request_t, node);
+    ucp_listing_t *listing       = arg;
+
+    if (ucp_listing_has_room(listing)) {
+        fprintf(listing->stream, "#     tag 0x%" PRIx64 " mask 0x%" PRIx64 ", room for %zu bytes\n",
+                node->key, request->tag_mask, request->data.length);
+    }
+}
+
+static void ucp_dump_tags(const ucp_tag_match_t *tags, FILE *stream)
+{
+    ucp_listing_t listing = {stream, 0};
+
+    fprintf(stream, "#   posted receives: %zu\n", ucp_tag_count_posted(tags));
+    for (unsigned i = 0; i < UCP_TAG_TABLES; i++) {
+        ucs_hash_visit(&tags->tables[i].hash, ucp_dump_receive, &listing);
+    }
+    ucs_list_for_each(ucp_request_t, request, &tags->overflow, link) {
+        ucp_dump_receive(&request->node, &listing);
+    }
+    listing.count = 0;
+    fprintf(stream, "#   unexpected messages: %zu\n", ucs_list_length(&tags->unexpected));
+    ucs_list_for_each(ucp_desc_t, desc, &tags->unexpected, link) {
+        if (!ucp_listing_has_room(&listing)) {
+            break;
+        }
+        fprintf(stream, "#     tag 0x%" PRIx64 ", %zu bytes, %s\n", desc->tag, desc->length,
+                desc->flags & UCP_DESC_RNDV      ? "rendezvous"
+                : desc->flags & UCP_DESC_PARTIAL ? "still arriving" : "eager");
+    }
+}
+
+static void ucp_dump_conn(const ucp_conn_t *conn, FILE *stream)
+{
+    const ucs_list_t *lists[] = {&conn->pending, &conn->bulk, &conn->waiting, &conn->canceled, &conn->stream_receives};
+    ucp_listing_t listing     = {stream, 0};
+    bool is_idle              = ucp_conn_is_flushed(conn) && conn->close_request == NULL;
+
+    for (size_t i = 0; i < ucs_array_size(lists); i++) {
+        is_idle &= ucs_list_is_empty(lists[i]);
+    }
+    if (is_idle) {
+        return;
+    }
+    fprintf(stream, "#   peer %016" PRIx64 " over %s: %s%s, %u writes unacknowledged\n", conn->ep->peer_id,
+            conn->lane != NULL ? conn->lane->resource->transport : "no lane",
+            conn->status != UCS_OK ? ucs_status_string(conn->status) : conn->is_greeted ? "connected" : "connecting",
+            conn->close_request != NULL ? ", closing" : "", conn->writes_sent - conn->writes_acked);
+    for (size_t i = 0; i < ucs_array_size(lists); i++) {
+        ucs_list_for_each(ucp_request_t, request, lists[i], link) {
+            if (!ucp_listing_has_room(&listing)) {
+                return;
+            }
+            fprintf(stream, "#     %s, %zu bytes\n", ucp_request_state_name(request), request->data.length);
+        }
+    }
+}
+
+static void ucp_dump_counters(const ucp_worker_t *worker, FILE *stream)
+{
+    for (unsigned i = 0; i < worker->num_ifaces; i++) {
+        const uct_resource_t *resource = worker->ifaces[i]->domain->resources;
+        const uint64_t *counts         = worker->counts[worker->ifaces[i]->index];
+        fprintf(stream, "#   process %d sent over %s/%s: eager %" PRIu64 ", rendezvous %" PRIu64
+                ", one-sided by message %" PRIu64 ", zero-copy %" PRIu64 "\n", getpid(),
+                resource->transport, resource->device, counts[UCP_COUNT_EAGER], counts[UCP_COUNT_RNDV],
+                counts[UCP_COUNT_RMA_MESSAGE], counts[UCP_COUNT_RMA_ZCOPY]);
+    }
+}
+
+void ucp_worker_print_info(ucp_worker_h worker, FILE *stream)
+{
+    UCP_WORKER_GUARD(worker);
+    flockfile(stream);
+    fprintf(stream, "#\n# UCP worker %s\n#\n#   connections: %u\n", worker->name, worker->conn_ids.count);
+    ucp_dump_counters(worker, stream);
+    ucp_dump_tags(&worker->tags, stream);
+    for (uint32_t i = 0; i < worker->conn_ids.capacity; i++) {
+        if (worker->conn_ids.slots[i].object != NULL) {
+            ucp_dump_conn(worker->conn_ids.slots[i].object, stream);
+        }
+    }
+    fprintf(stream, "#\n");
+    funlockfile(stream);
+}
+
+static unsigned ucp_dump_tick(uct_poller_t *poller, ucs_time_t now)
+{
+    ucp_worker_t *worker = ucs_container_of(poller, ucp_worker_t, dump_poller);
+    unsigned requests    = ucs_debug_dump_requests();
+
+    if (worker->dumps_seen != requests) {
+        worker->dumps_seen = requests;
+        ucp_worker_print_info(worker, stderr);
+    }
+    uct_poller_schedule(poller, now + UCP_DUMP_PERIOD);
+    return 0;
+}
+
+static ucs_status_t ucp_dump_arm(uct_poller_t *poller, ucs_time_t *deadline)
+{
+    return UCS_OK;
+}
+
+void ucp_info_worker_created(ucp_worker_t *worker)
+{
+    static const uct_poller_ops_t ops = {NULL, ucp_dump_tick, ucp_dump_arm};
+
+    if (ucs_debug_dump_enabled()) {
+        worker->dumps_seen = ucs_debug_dump_requests();
+        uct_poller_add(&worker->uct, &worker->dump_poller, &ops);
+        uct_poller_schedule(&worker->dump_poller, 0);
+    }
+}
+
+void ucp_info_worker_ending(ucp_worker_t *worker)
+{
+    if (worker->context->config.counters) {
+        ucp_dump_counters(worker, stderr);
+    }
+    if (ucs_log_level >= UCS_LOG_LEVEL_DIAG) {
+        size_t requests = ucs_mpool_in_use(&worker->requests);
+        size_t messages = ucs_list_length(&worker->tags.unexpected);
+        if (requests + messages > 0) {
+            ucs_diag("worker %s ends with %zu requests unfreed and %zu messages unreceived",
+                     worker->name, requests, messages);
+        }
+    }
+}

@@ -1,0 +1,205 @@
+#include "mem.h"
+
+#include <ucp/dt/data.h>
+#include <ucs/debug/log.h>
+#include <ucs/sys/random.h>
+#include <ucs/sys/sys.h>
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+
+#define UCP_PROT_ALL \
+    (UCP_MEM_MAP_PROT_LOCAL_READ | UCP_MEM_MAP_PROT_LOCAL_WRITE | UCP_MEM_MAP_PROT_REMOTE_READ | \
+     UCP_MEM_MAP_PROT_REMOTE_WRITE)
+
+uct_domain_t *ucp_context_sharing_domain(const ucp_context_t *context)
+{
+    for (unsigned i = 0; i < context->domains.count; i++) {
+        if (context->domains.domains[i]->transport->mem_alloc != NULL) {
+            return context->domains.domains[i];
+        }
+    }
+    return NULL;
+}
+
+static ucs_status_t ucp_mem_allocate(ucp_mem_t *mem, void *fixed)
+{
+    uct_domain_t *domain = ucp_context_sharing_domain(mem->context);
+    size_t size          = ucs_align_up(mem->region.length, ucs_page_size());
+    void *address = domain == NULL ? NULL : domain->transport->mem_alloc(domain, fixed, size, &mem->shared_key);
+
+    if (address != NULL) {
+        mem->allocator = domain;
+    } else if ((address = mmap(fixed, size, PROT_READ | PROT_WRITE,
+                               MAP_PRIVATE | MAP_ANONYMOUS | (fixed != NULL ? MAP_FIXED : 0), -1, 0)) == MAP_FAILED) {
+        return ucs_errno_status("allocating %zu bytes", size);
+    }
+    mem->allocated      = size;
+    mem->region.address = (uintptr_t)address;
+    return UCS_OK;
+}
+
+/* Where a registration fails, that domain's peers use messages. */
+static void ucp_mem_register(ucp_mem_t *mem)
+{
+    unsigned access = (mem->region.prot & UCP_MEM_MAP_PROT_REMOTE_READ ? UCT_ACCESS_READ : 0) |
+                      (mem->region.prot & UCP_MEM_MAP_PROT_REMOTE_WRITE ? UCT_ACCESS_WRITE : 0);
+
+    for (unsigned i = 0; i < mem->context->domains.count && access != 0 && mem->region.length > 0; i++) {
+        uct_domain_t *domain = mem->context->domains.domains[i];
+        if (domain->transport->mem_reg != NULL &&
+            domain->transport->mem_reg(domain, (void *)mem->region.address, mem->region.length, access,
+                                       &mem->registrations[i]) != UCS_OK) {
+            mem->registrations[i] = NULL;
+        }
+    }
+}
+
+static ucs_status_t ucp_mem_check_params(const ucp_mem_map_params_t *params, unsigned flags, const void *address)
+{
+    if ((params->field_mask & UCP_MEM_MAP_PARAM_FIELD_EXPORTED_MEMH_BUFFER) ||
+        !ucp_memory_type_is_host(ucp_field(params, UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE, memory_type,
+                                           UCS_MEMORY_TYPE_HOST))) {
+        ucs_error("only this process's host memory can be mapped: no device memory or exported handle");
+        return UCS_ERR_UNSUPPORTED;
+    }
+    if (!(params->field_mask & UCP_MEM_MAP_PARAM_FIELD_LENGTH) || params->length > PTRDIFF_MAX) {
+        ucs_error("ucp_mem_map needs a length, below 2^63");
+    } else if ((flags & UCP_MEM_MAP_FIXED) && (!(flags & UCP_MEM_MAP_ALLOCATE) || address == NULL ||
+                                               (uintptr_t)address % ucs_page_size() != 0)) {
+        ucs_error("UCP_MEM_MAP_FIXED needs UCP_MEM_MAP_ALLOCATE and a page-aligned address");
+    } else if (address == NULL && params->length > 0 && !(flags & UCP_MEM_MAP_ALLOCATE)) {
+        ucs_error("ucp_mem_map needs an address or UCP_MEM_MAP_ALLOCATE");
+    } else {
+        return UCS_OK;
+    }
+    return UCS_ERR_INVALID_PARAM;
+}
+
+ucs_status_t ucp_mem_map(ucp_context_h context, const ucp_mem_map_params_t *params, ucp_mem_h *memh_p)
+{
+    unsigned flags      = ucp_field(params, UCP_MEM_MAP_PARAM_FIELD_FLAGS, flags, 0);
+    void *address       = ucp_field(params, UCP_MEM_MAP_PARAM_FIELD_ADDRESS, address, NULL);
+    ucs_status_t status = ucp_mem_check_params(params, flags, address);
+
+    if (status != UCS_OK) {
+        return status;
+    }
+    ucp_mem_t *mem = calloc(1, sizeof(*mem) + context->domains.count * sizeof(uct_mem_t *));
+    if (mem == NULL) {
+        return UCS_ERR_NO_MEMORY;
+    }
+    mem->context = context;
+    mem->region  = (ucp_region_t){ucs_random(), (uintptr_t)address, params->length,
+                                  ucp_field(params, UCP_MEM_MAP_PARAM_FIELD_PROT, prot, UCP_PROT_ALL)};
+    if ((flags & UCP_MEM_MAP_ALLOCATE) && params->length > 0 &&
+        (status = ucp_mem_allocate(mem, flags & UCP_MEM_MAP_FIXED ? address : NULL)) != UCS_OK) {
+        free(mem);
+        return status;
+    }
+    ucp_mem_register(mem);
+    pthread_mutex_lock(&context->regions_lock);
+    ucs_hash_insert(&context->regions, &mem->node, mem->region.token);
+    pthread_mutex_unlock(&context->regions_lock);
+    *memh_p = mem;
+    return UCS_OK;
+}
+
+static void ucp_mem_release(ucs_hash_node_t *node, void *arg)
+{
+    ucp_mem_t *mem = ucs_container_of(node, ucp_mem_t, node);
+
+    for (unsigned i = 0; i < mem->context->domains.count; i++) {
+        uct_domain_t *domain = mem->context->domains.domains[i];
+        if (mem->registrations[i] != NULL) {
+            domain->transport->mem_dereg(domain, mem->registrations[i]);
+        }
+    }
+    if (mem->allocator != NULL) {
+        mem->allocator->transport->mem_withdraw(mem->allocator, &mem->shared_key);
+    }
+    /* At the end of a context, the caller may still be using memory that it never unmapped. */
+    if (mem->allocated > 0 && arg != NULL) {
+        munmap((void *)mem->region.address, mem->allocated);
+    }
+    free(mem);
+}
+
+ucs_status_t ucp_mem_unmap(ucp_context_h context, ucp_mem_h memh)
+{
+    if (memh == NULL || memh->context != context) {
+        ucs_error("this memory handle does not come from ucp_mem_map on this context");
+        return UCS_ERR_INVALID_PARAM;
+    }
+    pthread_mutex_lock(&context->regions_lock);
+    ucs_hash_remove(&context->regions, &memh->node);
+    __atomic_add_fetch(&context->unmaps, 1, __ATOMIC_RELEASE);
+    pthread_mutex_unlock(&context->regions_lock);
+    ucp_mem_release(&memh->node, context);
+    return UCS_OK;
+}
+
+void ucp_mem_release_all(ucp_context_t *context)
+{
+    if (context->regions.num_keys > 0) {
+        ucs_diag("%zu memory regions were never unmapped", context->regions.num_keys);
+    }
+    ucs_hash_drain(&context->regions, ucp_mem_release, NULL);
+    ucs_hash_cleanup(&context->regions);
+}
+
+ucs_status_t ucp_region_check(ucp_worker_t *worker, uint64_t token, uint64_t address,
+                              uint64_t length, unsigned prot)
+{
+    ucp_context_t *context = worker->context;
+    ucp_region_t *region   = &worker->last_region;
+
+    if (ucs_unlikely(region->token != token ||
+                     worker->last_region_unmaps != __atomic_load_n(&context->unmaps, __ATOMIC_ACQUIRE))) {
+        pthread_mutex_lock(&context->regions_lock);
+        ucs_hash_node_t *node = ucs_hash_find(&context->regions, token);
+        *region = node == NULL ? (ucp_region_t){0} : ucs_container_of(node, ucp_mem_t, node)->region;
+        worker->last_region_unmaps = context->unmaps;
+        pthread_mutex_unlock(&context->regions_lock);
+    }
+    if (ucs_likely((region->prot & prot) == prot &&
+                   ucs_range_contains(region->address, region->length, address, length))) {
+        return UCS_OK;
+    }
+    ucs_diag("refused a peer %" PRIu64 " bytes at 0x%" PRIx64 ": %s", length, address,
+             region->token == 0 ? "the region has been unmapped" : "its key does not cover that");
+    return UCS_ERR_INVALID_ADDR;
+}
+
+ucs_status_t ucp_mem_query(ucp_mem_h memh, ucp_mem_attr_t *attr)
+{
+    if (attr->field_mask & UCP_MEM_ATTR_FIELD_ADDRESS) {
+        attr->address = (void *)memh->region.address;
+    }
+    if (attr->field_mask & UCP_MEM_ATTR_FIELD_LENGTH) {
+        attr->length = memh->region.length;
+    }
+    if (attr->field_mask & UCP_MEM_ATTR_FIELD_MEM_TYPE) {
+        attr->mem_type = UCS_MEMORY_TYPE_HOST;
+    }
+    return UCS_OK;
+}
+
+ucs_status_t ucp_mem_advise(ucp_context_h context, ucp_mem_h memh, ucp_mem_advise_params_t *params)
+{
+    const uint64_t needed = UCP_MEM_ADVISE_PARAM_FIELD_ADDRESS | UCP_MEM_ADVISE_PARAM_FIELD_LENGTH |
+                            UCP_MEM_ADVISE_PARAM_FIELD_ADVICE;
+
+    if ((~params->field_mask & needed) || params->advice > UCP_MADV_WILLNEED ||
+        !ucs_range_contains(memh->region.address, memh->region.length, (uintptr_t)params->address, params->length)) {
+        ucs_error("ucp_mem_advise needs a known advice, and an address and a length inside the region");
+        return UCS_ERR_INVALID_PARAM;
+    }
+    uintptr_t start = ucs_align_down((uintptr_t)params->address, ucs_page_size());
+    if (madvise((void *)start, (uintptr_t)params->address + params->length - start,
+                params->advice == UCP_MADV_WILLNEED ? MADV_WILLNEED : MADV_NORMAL) != 0) {
+        ucs_debug("the kernel declined the advice: %m");
+    }
+    return UCS_OK;
+}

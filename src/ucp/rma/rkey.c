@@ -1,0 +1,160 @@
+#include "rkey.h"
+
+#include "mem.h"
+
+#include <ucp/core/conn.h>
+#include <ucp/core/route.h>
+#include <ucs/sys/sys.h>
+
+#include <stdlib.h>
+#include <sys/mman.h>
+
+/* Open MPI has 1024 bytes for a packed key. */
+#define UCP_RKEY_MAX_KEYS 32
+
+typedef struct {
+    uint64_t context_id;
+    uint64_t host_id; /* 0 unless the region can be attached */
+    uint64_t token;
+    uint64_t address;
+    uint64_t length;
+    uint64_t shared_key[2];
+    uint16_t prot;
+    ucp_wire_key_t keys[];
+} UCP_WIRE ucp_rkey_body_t;
+
+static const ucp_seal_kind_t ucp_rkey_kind = {
+    "LWrk", "remote key", sizeof(ucp_rkey_body_t),
+    sizeof(ucp_rkey_body_t) + UCP_RKEY_MAX_KEYS * sizeof(ucp_wire_key_t)};
+
+ucs_status_t ucp_rkey_pack(ucp_context_h context, ucp_mem_h memh, void **rkey_buffer_p, size_t *size_p)
+{
+    const uct_domain_list_t *domains = &memh->context->domains;
+    ucp_seal_t *seal                 = malloc(sizeof(*seal) + ucp_rkey_kind.max_length);
+    unsigned count                   = 0;
+
+    if (seal == NULL) {
+        return UCS_ERR_NO_MEMORY;
+    }
+    ucp_rkey_body_t *body = (ucp_rkey_body_t *)(seal + 1);
+    *body = (ucp_rkey_body_t){memh->context->id, memh->allocator != NULL ? ucs_host_id() : 0,
+                              memh->region.token, memh->region.address, memh->region.length,
+                              {memh->shared_key.words[0], memh->shared_key.words[1]}, (uint16_t)memh->region.prot};
+    for (unsigned i = 0; i < domains->count && count < UCP_RKEY_MAX_KEYS; i++) {
+        const uct_domain_t *domain = domains->domains[i];
+        const uct_mem_t *mem       = memh->registrations[i];
+        if (mem != NULL) {
+            body->keys[count++] = (ucp_wire_key_t){domain->id, mem->address, mem->key};
+        } else if (domain->transport->get != NULL && domain->transport->mem_reg == NULL) {
+            body->keys[count++] = (ucp_wire_key_t){domain->id, memh->region.address, 0};
+        }
+    }
+    size_t length = sizeof(*body) + count * sizeof(ucp_wire_key_t);
+    ucp_seal_write(seal, &ucp_rkey_kind, length);
+    *rkey_buffer_p = seal;
+    *size_p        = sizeof(*seal) + length;
+    return UCS_OK;
+}
+
+ucs_status_t ucp_memh_pack(ucp_mem_h memh, const ucp_memh_pack_params_t *params, void **buffer_p,
+                           size_t *buffer_size_p)
+{
+    if (ucp_field(params, UCP_MEMH_PACK_PARAM_FIELD_FLAGS, flags, 0) & UCP_MEMH_PACK_FLAG_EXPORT) {
+        ucs_error("memory handles cannot be exported: pack a remote key, with no flag");
+        return UCS_ERR_UNSUPPORTED;
+    }
+    return ucp_rkey_pack(memh->context, memh, buffer_p, buffer_size_p);
+}
+
+void ucp_rkey_buffer_release(void *rkey_buffer)
+{
+    free(rkey_buffer);
+}
+
+void ucp_memh_buffer_release(void *buffer, const ucp_memh_buffer_release_params_t *params)
+{
+    free(buffer);
+}
+
+static bool ucp_ep_is_local(const ucp_ep_t *ep)
+{
+    ucp_route_t route = {0};
+
+    if (ep->conn->lane != NULL) {
+        return !ep->conn->lane->iface->transport->is_network;
+    }
+    return ep->address != NULL && ucp_route_next(ep->worker, ep->address, &route) &&
+           !route.iface->transport->is_network;
+}
+
+static void ucp_rkey_find_memory(ucp_rkey_t *rkey, const ucp_ep_t *ep, const ucp_rkey_body_t *body)
+{
+    const ucp_context_t *context = ep->worker->context;
+    uct_domain_t *domain         = ucp_context_sharing_domain(context);
+    uct_shared_key_t key         = {{body->shared_key[0], body->shared_key[1]}};
+
+    if (body->context_id == context->id && ep->peer_id == ep->worker->uct.id) {
+        rkey->local = (char *)body->address;
+    } else if (domain != NULL && body->host_id == ucs_host_id() && ucp_ep_is_local(ep)) {
+        rkey->local = domain->transport->mem_attach(domain, &key, ucs_align_up(body->length, ucs_page_size()));
+        rkey->is_attached = rkey->local != NULL;
+    }
+    if (rkey->local != NULL) {
+        rkey->readable = body->prot & UCP_MEM_MAP_PROT_REMOTE_READ ? body->length : 0;
+        rkey->writable = body->prot & UCP_MEM_MAP_PROT_REMOTE_WRITE ? body->length : 0;
+    }
+}
+
+ucs_status_t ucp_ep_rkey_unpack(ucp_ep_h ep, const void *rkey_buffer, ucp_rkey_h *rkey_p)
+{
+    const ucp_seal_t *seal = rkey_buffer;
+    ucs_status_t status    = ucp_seal_check(seal, &ucp_rkey_kind);
+
+    if (status != UCS_OK) {
+        return status;
+    }
+    const ucp_rkey_body_t *body = (const ucp_rkey_body_t *)(seal + 1);
+    unsigned count              = (unsigned)((seal->length - sizeof(*body)) / sizeof(ucp_wire_key_t));
+    ucp_rkey_t *rkey            = calloc(1, sizeof(*rkey) + count * sizeof(ucp_wire_key_t));
+    if (rkey == NULL) {
+        return UCS_ERR_NO_MEMORY;
+    }
+    rkey->region   = (ucp_region_t){body->token, body->address, body->length, body->prot};
+    rkey->num_keys = count;
+    memcpy(rkey->keys, body->keys, count * sizeof(ucp_wire_key_t));
+    UCP_WORKER_GUARD(ep->worker);
+    ucp_rkey_find_memory(rkey, ep, body);
+    *rkey_p = rkey;
+    return UCS_OK;
+}
+
+void ucp_rkey_destroy(ucp_rkey_h rkey)
+{
+    if (rkey != NULL && rkey->is_attached) {
+        munmap(rkey->local, ucs_align_up(rkey->region.length, ucs_page_size()));
+    }
+    free(rkey);
+}
+
+ucs_status_t ucp_rkey_ptr(ucp_rkey_h rkey, uint64_t remote_addr, void **addr_p)
+{
+    if (rkey->local == NULL) {
+        return UCS_ERR_UNREACHABLE;
+    }
+    if (remote_addr - rkey->region.address >= rkey->region.length) {
+        return UCS_ERR_INVALID_ADDR;
+    }
+    *addr_p = rkey->local + (remote_addr - rkey->region.address);
+    return UCS_OK;
+}
+
+ucs_status_t ucp_rkey_compare(ucp_worker_h worker, ucp_rkey_h rkey1, ucp_rkey_h rkey2,
+                              const ucp_rkey_compare_params_t *params, int *result)
+{
+    if (params == NULL || params->field_mask != 0 || result == NULL) {
+        ucs_error("ucp_rkey_compare needs a place for its result, and parameters with no field set");
+        return UCS_ERR_INVALID_PARAM;
+    }
+    *result = (rkey1->region.token > rkey2->region.token) - (rkey1->region.token < rkey2->region.token);
+    return UCS_OK;
+}

@@ -1,0 +1,113 @@
+#include "target.h"
+
+#include "access.h"
+#include "mem.h"
+
+#include <ucp/proto/rndv.h>
+
+/* One notice acknowledges all the writes of a progress call. */
+static void ucp_target_count_write(ucp_conn_t *conn, ucs_status_t status)
+{
+    conn->writes_done++;
+    conn->notice_due = true;
+    if (status != UCS_OK) {
+        conn->refused_write = status;
+    }
+    ucp_conn_need_attention(conn);
+}
+
+void ucp_target_handle_put(uct_lane_t *lane, const void *data, size_t length)
+{
+    const ucp_wire_target_t *target = data;
+    ucp_conn_t *conn                = lane->owner;
+
+    if (__builtin_sub_overflow(length, sizeof(*target), &length)) {
+        ucp_conn_reject_message(conn, "put");
+        return;
+    }
+    ucs_status_t status = ucp_region_check(conn->worker, target->token, target->address, length,
+                                           UCP_MEM_MAP_PROT_REMOTE_WRITE);
+    if (status == UCS_OK) {
+        ucs_data_fence(); /* for other threads, which may poll a flag that follows data */
+        ucp_access_copy((void *)target->address, target + 1, length);
+    }
+    ucp_target_count_write(conn, status);
+}
+
+/* NULL if the connection has ended. */
+static ucp_request_t *ucp_target_get_reply(ucp_conn_t *conn, uint64_t peer_id)
+{
+    ucp_request_t *request = conn->status == UCS_OK ? ucp_request_get_internal(conn->worker) : NULL;
+
+    if (request != NULL) {
+        ucp_request_bind(request, conn);
+        request->peer_id = peer_id;
+    } else if (conn->status == UCS_OK) {
+        ucp_conn_abort(conn, UCS_ERR_NO_MEMORY);
+    }
+    return request;
+}
+
+/* The region may be unmapped while the reply waits for room. */
+static ucs_status_t ucp_target_advance_get(ucp_request_t *request)
+{
+    ucs_status_t status = ucp_region_check(request->worker, request->rma.wire.target.token,
+                                           (uintptr_t)request->data.buffer, request->data.length,
+                                           UCP_MEM_MAP_PROT_REMOTE_READ);
+
+    if (status == UCS_OK) {
+        return ucp_rndv_advance_data(request);
+    }
+    ucp_conn_send_done(request->conn, request->peer_id, status);
+    ucp_request_drain(request, UCP_STATE_LEAVING, ucp_request_finish);
+    return UCS_OK;
+}
+
+void ucp_target_handle_get(uct_lane_t *lane, const void *data, size_t length)
+{
+    const ucp_wire_get_t *get = data;
+
+    if (length != sizeof(*get)) {
+        ucp_conn_reject_message(lane->owner, "get");
+        return;
+    }
+    ucp_request_t *request = ucp_target_get_reply(lane->owner, get->id);
+    if (request != NULL) {
+        request->rma.wire.target = get->target;
+        ucp_data_init_bytes(&request->data, (void *)get->target.address, get->length);
+        ucp_request_continue(request, UCP_STATE_SENDING_DATA, ucp_target_advance_get);
+    }
+}
+
+void ucp_target_handle_atomic(uct_lane_t *lane, const void *data, size_t length)
+{
+    const ucp_wire_atomic_t *atomic = data;
+    ucp_conn_t *conn                = lane->owner;
+    uint64_t old                    = 0;
+
+    if (length != sizeof(*atomic)) {
+        ucp_conn_reject_message(conn, "atomic operation");
+        return;
+    }
+    ucp_wire_atomic_t wire = *atomic;
+    ucs_status_t status    = UCS_ERR_INVALID_PARAM;
+    if (ucp_access_atomic_is_valid(wire.target.address, wire.size, wire.op)) {
+        status = ucp_region_check(conn->worker, wire.target.token, wire.target.address, wire.size,
+                                  UCP_MEM_MAP_PROT_REMOTE_WRITE | (wire.id != 0 ? UCP_MEM_MAP_PROT_REMOTE_READ : 0));
+    }
+    if (status == UCS_OK) {
+        old = ucp_access_atomic((void *)wire.target.address, wire.size, wire.op, wire.value, wire.compare);
+    }
+    if (wire.id == 0) {
+        ucp_target_count_write(conn, status);
+    } else if (status != UCS_OK) {
+        ucp_conn_send_done(conn, wire.id, status);
+    } else {
+        ucp_request_t *request = ucp_target_get_reply(conn, wire.id);
+        if (request != NULL) {
+            request->rma.wire.value = old;
+            ucp_data_init_bytes(&request->data, &request->rma.wire.value, wire.size);
+            ucp_request_continue(request, UCP_STATE_SENDING_DATA, ucp_rndv_advance_data);
+        }
+    }
+}
