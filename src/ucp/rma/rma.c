@@ -42,7 +42,7 @@ static void ucp_rma_run_directly(ucp_request_t *request)
     ucs_data_fence();
     if (request->rma.kind >= UCP_RMA_POST) {
         uint64_t old = ucp_access_atomic(local, wire->size, wire->op, wire->value, wire->compare);
-        ucp_data_unpack(data, &old, data->length);
+        ucp_access_copy(data->buffer, &old, ucs_min(data->length, sizeof(old)));
     } else if (ucp_data_is_flat(data)) {
         bool is_put = request->rma.kind == UCP_RMA_PUT;
         ucp_access_copy(is_put ? local : data->buffer, is_put ? data->buffer : local, data->length);
