@@ -8,7 +8,8 @@
 
 static ucs_status_t ucp_am_set_handler(ucp_worker_t *worker, unsigned id, ucp_am_handler_t handler)
 {
-    if (ucp_context_require(worker->context, UCP_FEATURE_AM, "an active message handler") != UCS_OK) {
+    if (ucp_context_require(worker->context, UCP_FEATURE_AM, "an active message handler") !=
+        UCS_OK) {
         return UCS_ERR_INVALID_PARAM;
     }
     if (id > UCP_AM_MAX_ID) {
@@ -22,7 +23,8 @@ static ucs_status_t ucp_am_set_handler(ucp_worker_t *worker, unsigned id, ucp_am
         if (handlers == NULL) {
             return UCS_ERR_NO_MEMORY;
         }
-        memset(handlers + worker->num_am_handlers, 0, (count - worker->num_am_handlers) * sizeof(*handlers));
+        memset(handlers + worker->num_am_handlers, 0,
+               (count - worker->num_am_handlers) * sizeof(*handlers));
         worker->am_handlers     = handlers;
         worker->num_am_handlers = count;
     }
@@ -30,7 +32,8 @@ static ucs_status_t ucp_am_set_handler(ucp_worker_t *worker, unsigned id, ucp_am
     return UCS_OK;
 }
 
-ucs_status_t ucp_worker_set_am_recv_handler(ucp_worker_h worker, const ucp_am_handler_param_t *param)
+ucs_status_t ucp_worker_set_am_recv_handler(ucp_worker_h worker,
+                                            const ucp_am_handler_param_t *param)
 {
     uint32_t flags = ucp_field(param, UCP_AM_HANDLER_PARAM_FIELD_FLAGS, flags, 0);
 
@@ -38,8 +41,10 @@ ucs_status_t ucp_worker_set_am_recv_handler(ucp_worker_h worker, const ucp_am_ha
         ucs_error("an active message handler needs both the ID and the CB field");
         return UCS_ERR_INVALID_PARAM;
     }
-    return ucp_am_set_handler(worker, param->id,
-        (ucp_am_handler_t){param->cb, NULL, ucp_field(param, UCP_AM_HANDLER_PARAM_FIELD_ARG, arg, NULL),
+    return ucp_am_set_handler(
+        worker, param->id,
+        (ucp_am_handler_t){param->cb, NULL,
+                           ucp_field(param, UCP_AM_HANDLER_PARAM_FIELD_ARG, arg, NULL),
                            flags & UCP_AM_FLAG_PERSISTENT_DATA});
 }
 
@@ -74,9 +79,11 @@ UCS_INLINE ucs_status_t ucp_am_call(ucp_conn_t *conn, ucp_wire_am_t wire, const 
         return handler->callback(handler->arg, header, wire.header_length, data, length, &param);
     }
     if (handler->old_callback != NULL) {
-        return handler->old_callback(handler->arg, data, length, param.reply_ep, UCP_CB_PARAM_FLAG_DATA);
+        return handler->old_callback(handler->arg, data, length, param.reply_ep,
+                                     UCP_CB_PARAM_FLAG_DATA);
     }
-    ucs_warn_once("dropped an active message with id %u: set its handler before the peer sends", wire.id);
+    ucs_warn_once("dropped an active message with id %u: set its handler before the peer sends",
+                  wire.id);
     return UCS_OK;
 }
 
@@ -84,7 +91,8 @@ UCS_INLINE ucs_status_t ucp_am_call(ucp_conn_t *conn, ucp_wire_am_t wire, const 
 static void ucp_am_drop(ucp_worker_t *worker, ucp_desc_t *desc, ucs_status_t status)
 {
     if (desc->flags & UCP_DESC_RNDV) {
-        ucp_conn_send_done(ucp_desc_conn(worker, desc), ((const ucp_wire_offer_t *)desc->data)->id, status);
+        ucp_conn_send_done(ucp_desc_conn(worker, desc), ((const ucp_wire_offer_t *)desc->data)->id,
+                           status);
         desc->flags &= ~UCP_DESC_RNDV;
     }
     if (desc->flags & UCP_DESC_IN_HANDLER) {
@@ -94,11 +102,13 @@ static void ucp_am_drop(ucp_worker_t *worker, ucp_desc_t *desc, ucs_status_t sta
     }
 }
 
-static void ucp_am_call_with_desc(ucp_conn_t *conn, ucp_wire_am_t wire, const void *header, ucp_desc_t *desc)
+static void ucp_am_call_with_desc(ucp_conn_t *conn, ucp_wire_am_t wire, const void *header,
+                                  ucp_desc_t *desc)
 {
     desc->flags |= UCP_DESC_IN_HANDLER;
     ucs_status_t status = ucp_am_call(conn, wire, header, desc->data, desc->length,
-        desc->flags & UCP_DESC_RNDV ? UCP_AM_RECV_ATTR_FLAG_RNDV : UCP_AM_RECV_ATTR_FLAG_DATA);
+                                      desc->flags & UCP_DESC_RNDV ? UCP_AM_RECV_ATTR_FLAG_RNDV
+                                                                  : UCP_AM_RECV_ATTR_FLAG_DATA);
     desc->flags &= ~UCP_DESC_IN_HANDLER;
     if (status != UCS_INPROGRESS || (desc->flags & UCP_DESC_CONSUMED)) {
         ucp_am_drop(conn->worker, desc, status < UCS_OK && status > UCS_ERR_LAST ? status : UCS_OK);
@@ -162,7 +172,8 @@ static void ucp_am_on_whole(ucp_conn_t *conn, ucp_desc_t *desc)
 
     if (desc->status != UCS_OK) {
         ucs_diag("dropped part of an active message: %s", ucs_status_string(desc->status));
-    } else if (wire.header_length > desc->length || (is_rndv && !ucp_wire_offer_is_valid(offer, length))) {
+    } else if (wire.header_length > desc->length ||
+               (is_rndv && !ucp_wire_offer_is_valid(offer, length))) {
         ucp_conn_reject_message(conn, "active message");
     } else if (is_rndv && ucp_am_handler(conn->worker, wire.id)->old_callback != NULL) {
         ucp_am_fetch(conn, wire, offer);
@@ -175,7 +186,8 @@ static void ucp_am_on_whole(ucp_conn_t *conn, ucp_desc_t *desc)
     ucp_desc_put(conn->worker, desc);
 }
 
-static UCS_NOINLINE void ucp_am_copy_whole(ucp_conn_t *conn, ucp_wire_am_t wire, const void *body, size_t length)
+static UCS_NOINLINE void ucp_am_copy_whole(ucp_conn_t *conn, ucp_wire_am_t wire, const void *body,
+                                           size_t length)
 {
     ucp_desc_t *desc = ucp_am_get_desc(conn, wire, length);
 
@@ -209,8 +221,10 @@ void ucp_am_handle_whole(uct_lane_t *lane, const void *data, size_t length)
     worker->am_lent_length = length;
     if (ucs_unlikely(ucp_am_call(conn, am, body + length, body, length, 0) == UCS_INPROGRESS) &&
         worker->am_lent_data != NULL) {
-        ucs_log_once(UCS_LOG_LEVEL_ERROR, "the handler of active message %u kept data that had no "
-                     "UCP_AM_RECV_ATTR_FLAG_DATA: set it with UCP_AM_FLAG_PERSISTENT_DATA", am.id);
+        ucs_log_once(UCS_LOG_LEVEL_ERROR,
+                     "the handler of active message %u kept data that had no "
+                     "UCP_AM_RECV_ATTR_FLAG_DATA: set it with UCP_AM_FLAG_PERSISTENT_DATA",
+                     am.id);
     }
     worker->am_lent_data = NULL;
 }
@@ -219,7 +233,8 @@ void ucp_am_open_sink(ucp_conn_t *conn, const void *header, size_t length)
 {
     const ucp_wire_am_first_t *first = header;
 
-    ucp_sink_open_desc(conn, ucp_am_get_desc(conn, first->am, first->length), first->length, ucp_am_on_whole);
+    ucp_sink_open_desc(conn, ucp_am_get_desc(conn, first->am, first->length), first->length,
+                       ucp_am_on_whole);
 }
 
 void ucp_am_handle_first(uct_lane_t *lane, const void *data, size_t length)
@@ -244,7 +259,8 @@ ucs_status_ptr_t ucp_am_recv_data_nbx(ucp_worker_h worker, void *data_desc, void
         ucs_error("this active message's data has already been received or released");
         return ucp_param_result(param, UCS_ERR_INVALID_PARAM);
     }
-    ucp_request_t *request = ucp_request_prepare(worker, buffer, count, param, UCP_STYLE_AM_RECV, false);
+    ucp_request_t *request =
+        ucp_request_prepare(worker, buffer, count, param, UCP_STYLE_AM_RECV, false);
     if (UCS_PTR_IS_ERR(request)) {
         return request;
     }

@@ -27,8 +27,10 @@ static ucs_status_t ucp_am_keep_header(ucp_request_t *request, const void *prefi
 static ucs_status_t ucp_am_send_header(ucp_request_t *request)
 {
     while (request->am.header_left > 0) {
-        size_t length = ucs_min(request->am.header_left, ucs_min(request->conn->lane->max_message, UCP_MAX_COPIED));
-        ucs_status_t status = ucp_conn_send(request->conn, UCP_MSG_MORE, NULL, 0, request->am.header, length);
+        size_t length = ucs_min(request->am.header_left,
+                                ucs_min(request->conn->lane->max_message, UCP_MAX_COPIED));
+        ucs_status_t status =
+            ucp_conn_send(request->conn, UCP_MSG_MORE, NULL, 0, request->am.header, length);
         if (status != UCS_OK) {
             return status;
         }
@@ -74,8 +76,8 @@ static ucs_status_t ucp_am_advance_rts(ucp_request_t *request)
         return status == UCS_OK ? ucp_am_advance_long_rts(request) : status;
     }
     ucs_copy(body + length, request->am.header, request->am.header_left);
-    status = ucp_conn_send(request->conn, UCP_MSG_AM, &request->am.wire, sizeof(ucp_wire_am_t), body,
-                           length + request->am.header_left);
+    status = ucp_conn_send(request->conn, UCP_MSG_AM, &request->am.wire, sizeof(ucp_wire_am_t),
+                           body, length + request->am.header_left);
     if (status == UCS_OK) {
         ucp_rndv_offered(request);
     }
@@ -98,20 +100,23 @@ static ucs_status_t ucp_am_advance(ucp_request_t *request)
     bool is_new               = !(request->flags & UCP_REQUEST_STARTED);
     ucs_status_t status;
 
-    if (is_new && ((request->am.flags & UCP_AM_SEND_FLAG_RNDV) || (first.am.flags & UCP_WIRE_AM_RNDV) ||
-                   (!(request->am.flags & UCP_AM_SEND_FLAG_EAGER) &&
-                    request->data.length >= request->conn->rndv_threshold))) {
+    if (is_new &&
+        ((request->am.flags & UCP_AM_SEND_FLAG_RNDV) || (first.am.flags & UCP_WIRE_AM_RNDV) ||
+         (!(request->am.flags & UCP_AM_SEND_FLAG_EAGER) &&
+          request->data.length >= request->conn->rndv_threshold))) {
         return ucp_am_advance_rts(request);
     }
     if (!is_new || !ucp_eager_fits(request, first.length)) {
         status = ucp_eager_send_fragments(request, UCP_MSG_AM_FIRST, &first, sizeof(first));
         status = status == UCS_OK ? ucp_am_send_header(request) : status;
     } else if (request->am.header_left == 0) {
-        status = ucp_request_send_piece(request, lane, UCP_MSG_AM, &first.am, sizeof(first.am), SIZE_MAX);
+        status = ucp_request_send_piece(request, lane, UCP_MSG_AM, &first.am, sizeof(first.am),
+                                        SIZE_MAX);
     } else {
         uct_message_t message = {UCP_MSG_AM, request->send_flags, sizeof(first.am), &first.am,
                                  request,    first.length,        ucp_am_pack_whole};
-        status = ucp_request_posted(request, lane->iface->transport->send(lane, &message, ucp_request_post(request)));
+        status                = ucp_request_posted(
+                           request, lane->iface->transport->send(lane, &message, ucp_request_post(request)));
     }
     return status == UCS_OK ? ucp_eager_sent(request) : status;
 }
@@ -135,13 +140,15 @@ static UCS_NOINLINE ucs_status_ptr_t ucp_am_send(ucp_ep_t *ep, unsigned id, cons
     if (id > UCP_AM_MAX_ID || header_length > UCP_AM_MAX_HEADER ||
         ((flags & UCP_AM_SEND_FLAG_EAGER) && (flags & UCP_AM_SEND_FLAG_RNDV))) {
         ucs_error("an active message takes an id up to %d (not %u), a header up to %zu bytes (not "
-                  "%zu), and not both of the EAGER and RNDV flags", UCP_AM_MAX_ID, id, UCP_AM_MAX_HEADER, header_length);
+                  "%zu), and not both of the EAGER and RNDV flags",
+                  UCP_AM_MAX_ID, id, UCP_AM_MAX_HEADER, header_length);
         return ucp_param_result(param, UCS_ERR_INVALID_PARAM);
     }
     UCP_WORKER_GUARD(ep->worker);
     const void *body = buffer;
     if (!ucp_param_allows_shortcut(param, count, &length) || (flags & UCP_AM_SEND_FLAG_RNDV) ||
-        (header_length > 0 && (length > sizeof(joined) || length + header_length > sizeof(joined)))) {
+        (header_length > 0 &&
+         (length > sizeof(joined) || length + header_length > sizeof(joined)))) {
         length = SIZE_MAX;
     } else if (header_length > 0) {
         ucs_copy(joined, buffer, length);

@@ -15,7 +15,8 @@ static void ucp_client_fail(ucp_handshake_t *client, ucs_status_t status, const 
     char text[UCS_SOCKADDR_TEXT];
 
     ucs_log(client->conn->ep->err_handler.cb != NULL ? UCS_LOG_LEVEL_DIAG : UCS_LOG_LEVEL_ERROR,
-            "cannot connect to the server at %s: %s", ucs_sockaddr_text(&client->remote, text), why);
+            "cannot connect to the server at %s: %s", ucs_sockaddr_text(&client->remote, text),
+            why);
     ucp_cm_socket_close(&client->socket);
     client->conn->has_lost_work = true;
     ucp_conn_abort(client->conn, status);
@@ -30,7 +31,8 @@ static void ucp_client_on_end(ucp_cm_socket_t *socket, bool is_late)
 static void ucp_client_on_address(ucp_cm_socket_t *socket, bool is_late)
 {
     ucp_handshake_t *client = ucs_container_of(socket, ucp_handshake_t, socket);
-    ucs_status_t status = ucs_socket_fill(socket->fd, client->address, client->reply.length, &client->received);
+    ucs_status_t status =
+        ucs_socket_fill(socket->fd, client->address, client->reply.length, &client->received);
     const ucp_address_body_t *body;
     size_t length;
 
@@ -79,8 +81,10 @@ static void ucp_client_on_reply(ucp_cm_socket_t *socket, bool is_late)
 
 static void ucp_client_refused(ucp_handshake_t *client, int error)
 {
-    ucp_client_fail(client, error == ECONNREFUSED ? UCS_ERR_NOT_CONNECTED
-                            : error == ETIMEDOUT  ? UCS_ERR_ENDPOINT_TIMEOUT : UCS_ERR_UNREACHABLE,
+    ucp_client_fail(client,
+                    error == ECONNREFUSED ? UCS_ERR_NOT_CONNECTED
+                    : error == ETIMEDOUT  ? UCS_ERR_ENDPOINT_TIMEOUT
+                                          : UCS_ERR_UNREACHABLE,
                     strerror(error));
 }
 
@@ -115,7 +119,8 @@ static ucs_status_t ucp_client_bind(int fd, const ucp_ep_params_t *params)
 
 ucs_status_t ucp_cm_connect(ucp_worker_t *worker, const ucp_ep_params_t *params, ucp_ep_t **ep_p)
 {
-    bool sends_id = ucp_field(params, UCP_EP_PARAM_FIELD_FLAGS, flags, 0) & UCP_EP_PARAMS_FLAGS_SEND_CLIENT_ID;
+    bool sends_id =
+        ucp_field(params, UCP_EP_PARAM_FIELD_FLAGS, flags, 0) & UCP_EP_PARAMS_FLAGS_SEND_CLIENT_ID;
     ucs_sockaddr_t remote;
     ucs_status_t status = ucp_cm_read_sockaddr(&params->sockaddr, &remote);
 
@@ -132,20 +137,23 @@ ucs_status_t ucp_cm_connect(ucp_worker_t *worker, const ucp_ep_params_t *params,
         return status;
     }
     ucs_socket_set(fd, SOL_SOCKET, SO_KEEPALIVE, 1);
-    int error = connect(fd, &remote.any, ucs_sockaddr_size(&remote)) == 0 || errno == EINPROGRESS ? 0 : errno;
+    int error = connect(fd, &remote.any, ucs_sockaddr_size(&remote)) == 0 || errno == EINPROGRESS
+                    ? 0
+                    : errno;
     ucp_handshake_t *client = ucp_cm_socket_create(worker, sizeof(*client), fd);
     if (client == NULL) {
         return UCS_ERR_NO_MEMORY;
     }
     client->remote = remote;
-    client->hello  = (ucp_cm_hello_t){UCP_CM_MAGIC, UCP_WIRE_VERSION,
-                                      sends_id ? worker->client_id : 0,
-                                      (ucs_random() & ~UCP_CHANNEL_RAIL_MASK) | UCP_CHANNEL_CLIENT_SERVER};
+    client->hello =
+        (ucp_cm_hello_t){UCP_CM_MAGIC, UCP_WIRE_VERSION, sends_id ? worker->client_id : 0,
+                         (ucs_random() & ~UCP_CHANNEL_RAIL_MASK) | UCP_CHANNEL_CLIENT_SERVER};
     status = ucp_handshake_attach(client, worker, ep_p);
     if (status != UCS_OK) {
         return status;
     }
-    if (error != 0 || !ucp_cm_socket_await(&client->socket, EPOLLOUT, UCP_CM_CONNECT_TIMEOUT, ucp_client_on_connected)) {
+    if (error != 0 || !ucp_cm_socket_await(&client->socket, EPOLLOUT, UCP_CM_CONNECT_TIMEOUT,
+                                           ucp_client_on_connected)) {
         error = error != 0 ? error : errno;
         ucp_ep_configure(*ep_p, params); /* whether it has a handler decides how loud this is */
         ucp_client_refused(client, error);

@@ -66,6 +66,7 @@ ucs_status_t ucp_cm_read_sockaddr(const ucs_sock_addr_t *given, ucs_sockaddr_t *
 void ucp_cm_write_sockaddr(const ucs_sockaddr_t *address, struct sockaddr_storage *storage);
 
 /* Gives the handshake an endpoint with a connection. */
-ucs_status_t ucp_handshake_attach(ucp_handshake_t *handshake, ucp_worker_t *worker, ucp_ep_t **ep_p);
+ucs_status_t ucp_handshake_attach(ucp_handshake_t *handshake, ucp_worker_t *worker,
+                                  ucp_ep_t **ep_p);
 
 #endif

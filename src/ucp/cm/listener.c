@@ -18,11 +18,13 @@ typedef struct ucp_listener {
     ucp_listener_conn_handler_t conn_handler;
 } ucp_listener_t;
 
-static bool ucp_server_reply(ucp_handshake_t *request, ucs_status_t status, const void *address, size_t length)
+static bool ucp_server_reply(ucp_handshake_t *request, ucs_status_t status, const void *address,
+                             size_t length)
 {
     char message[sizeof(ucp_cm_reply_t) + sizeof(ucp_seal_t) + UCP_MAX_ADDRESS];
 
-    *(ucp_cm_reply_t *)message = (ucp_cm_reply_t){UCP_CM_MAGIC, UCP_WIRE_VERSION, status, (uint16_t)length};
+    *(ucp_cm_reply_t *)message =
+        (ucp_cm_reply_t){UCP_CM_MAGIC, UCP_WIRE_VERSION, status, (uint16_t)length};
     ucs_copy(message + sizeof(ucp_cm_reply_t), address, length);
     return ucs_socket_send_all(request->socket.fd, message, sizeof(ucp_cm_reply_t) + length);
 }
@@ -36,7 +38,8 @@ static void ucp_server_reject(ucp_handshake_t *request)
 static void ucp_server_on_hang_up(ucp_cm_socket_t *socket, bool is_late)
 {
     if (is_late) {
-        ucp_conn_abort(ucs_container_of(socket, ucp_handshake_t, socket)->conn, UCS_ERR_CONNECTION_RESET);
+        ucp_conn_abort(ucs_container_of(socket, ucp_handshake_t, socket)->conn,
+                       UCS_ERR_CONNECTION_RESET);
     } else {
         ucp_cm_socket_await(socket, 0, UCP_CM_LANE_GRACE, ucp_server_on_hang_up);
     }
@@ -61,7 +64,8 @@ ucs_status_t ucp_cm_accept(ucp_worker_t *worker, ucp_conn_request_h request, ucp
     ucp_address_t *address;
     size_t length;
 
-    if (request->socket.cm->worker != worker && (request = ucp_server_move(request, worker)) == NULL) {
+    if (request->socket.cm->worker != worker &&
+        (request = ucp_server_move(request, worker)) == NULL) {
         return UCS_ERR_NO_MEMORY;
     }
     ucs_status_t status = UCS_ERR_UNSUPPORTED;
@@ -75,8 +79,9 @@ ucs_status_t ucp_cm_accept(ucp_worker_t *worker, ucp_conn_request_h request, ucp
         return status;
     }
     status = ucp_handshake_attach(request, worker, ep_p);
-    if (status == UCS_OK && !(ucp_server_reply(request, UCS_OK, address, length) &&
-                              ucp_cm_socket_await(&request->socket, EPOLLIN, 0, ucp_server_on_hang_up))) {
+    if (status == UCS_OK &&
+        !(ucp_server_reply(request, UCS_OK, address, length) &&
+          ucp_cm_socket_await(&request->socket, EPOLLIN, 0, ucp_server_on_hang_up))) {
         ucp_conn_abort(request->conn, UCS_ERR_CONNECTION_RESET);
     }
     free(address);
@@ -86,7 +91,8 @@ ucs_status_t ucp_cm_accept(ucp_worker_t *worker, ucp_conn_request_h request, ucp
 static void ucp_server_announce(ucp_handshake_t *request)
 {
     const ucp_listener_t *listener = request->listener;
-    ucp_ep_params_t params = {.field_mask = UCP_EP_PARAM_FIELD_CONN_REQUEST, .conn_request = request};
+    ucp_ep_params_t params         = {.field_mask   = UCP_EP_PARAM_FIELD_CONN_REQUEST,
+                                      .conn_request = request};
     ucp_ep_t *ep;
 
     request->listener = NULL;
@@ -102,19 +108,23 @@ static void ucp_server_on_hello(ucp_cm_socket_t *socket, bool is_late)
 {
     ucp_handshake_t *request    = ucs_container_of(socket, ucp_handshake_t, socket);
     const ucp_cm_hello_t *hello = &request->hello;
-    ucs_status_t status = ucs_socket_fill(socket->fd, &request->hello, sizeof(*hello), &request->received);
+    ucs_status_t status =
+        ucs_socket_fill(socket->fd, &request->hello, sizeof(*hello), &request->received);
     char text[UCS_SOCKADDR_TEXT];
 
     if (status == UCS_INPROGRESS && !is_late) {
         return;
     }
     if (status != UCS_OK || hello->magic != UCP_CM_MAGIC) {
-        ucs_diag("dropped %s, which is no Laneway client", ucs_sockaddr_text(&request->remote, text));
+        ucs_diag("dropped %s, which is no Laneway client",
+                 ucs_sockaddr_text(&request->remote, text));
         ucp_cm_socket_destroy(socket);
     } else if (hello->version != UCP_WIRE_VERSION ||
-               (hello->channel & (UCP_CHANNEL_RAIL_MASK | UCP_CHANNEL_CLIENT_SERVER)) != UCP_CHANNEL_CLIENT_SERVER) {
-        ucs_error("the client at %s has wire version %u, not %d: use one Laneway release at both ends",
-                  ucs_sockaddr_text(&request->remote, text), hello->version, UCP_WIRE_VERSION);
+               (hello->channel & (UCP_CHANNEL_RAIL_MASK | UCP_CHANNEL_CLIENT_SERVER)) !=
+                   UCP_CHANNEL_CLIENT_SERVER) {
+        ucs_error(
+            "the client at %s has wire version %u, not %d: use one Laneway release at both ends",
+            ucs_sockaddr_text(&request->remote, text), hello->version, UCP_WIRE_VERSION);
         ucp_server_reject(request);
     } else {
         ucp_server_announce(request);
@@ -125,28 +135,34 @@ static void ucp_listener_on_client(ucp_cm_socket_t *socket, bool is_late)
 {
     ucs_sockaddr_t remote;
     int fd = ucs_socket_accept(socket->fd, &remote);
-    ucp_handshake_t *request = fd < 0 ? NULL : ucp_cm_socket_create(socket->cm->worker, sizeof(*request), fd);
+    ucp_handshake_t *request =
+        fd < 0 ? NULL : ucp_cm_socket_create(socket->cm->worker, sizeof(*request), fd);
 
     if (request != NULL) {
         ucs_socket_set(fd, SOL_SOCKET, SO_KEEPALIVE, 1);
         request->listener = ucs_container_of(socket, ucp_listener_t, socket);
         request->remote   = remote;
-        if (!ucp_cm_socket_await(&request->socket, EPOLLIN, UCP_CM_HELLO_TIMEOUT, ucp_server_on_hello)) {
+        if (!ucp_cm_socket_await(&request->socket, EPOLLIN, UCP_CM_HELLO_TIMEOUT,
+                                 ucp_server_on_hello)) {
             ucp_cm_socket_destroy(&request->socket);
         }
     }
 }
 
-ucs_status_t ucp_listener_create(ucp_worker_h worker, const ucp_listener_params_t *params, ucp_listener_h *listener_p)
+ucs_status_t ucp_listener_create(ucp_worker_h worker, const ucp_listener_params_t *params,
+                                 ucp_listener_h *listener_p)
 {
-    bool accepts = (params->field_mask & UCP_LISTENER_PARAM_FIELD_ACCEPT_HANDLER) && params->accept_handler.cb != NULL;
-    bool asks    = (params->field_mask & UCP_LISTENER_PARAM_FIELD_CONN_HANDLER) && params->conn_handler.cb != NULL;
+    bool accepts = (params->field_mask & UCP_LISTENER_PARAM_FIELD_ACCEPT_HANDLER) &&
+                   params->accept_handler.cb != NULL;
+    bool asks = (params->field_mask & UCP_LISTENER_PARAM_FIELD_CONN_HANDLER) &&
+                params->conn_handler.cb != NULL;
     char text[UCS_SOCKADDR_TEXT];
     ucs_sockaddr_t address;
     ucp_cm_config_t config;
 
     if (!(params->field_mask & UCP_LISTENER_PARAM_FIELD_SOCK_ADDR) || accepts == asks) {
-        ucs_error("a listener needs a socket address, and either an accept or a connection handler");
+        ucs_error(
+            "a listener needs a socket address, and either an accept or a connection handler");
         return UCS_ERR_INVALID_PARAM;
     }
     if (ucp_cm_read_sockaddr(&params->sockaddr, &address) != UCS_OK ||
@@ -155,9 +171,12 @@ ucs_status_t ucp_listener_create(ucp_worker_h worker, const ucp_listener_params_
     }
     int fd = ucs_socket_listen(&address, config.reuse_address);
     if (fd < 0) {
-        int error           = errno;
-        ucs_status_t status = ucs_errno_status("listening at %s", ucs_sockaddr_text(&address, text));
-        return error == EADDRINUSE ? UCS_ERR_BUSY : error == EADDRNOTAVAIL ? UCS_ERR_INVALID_ADDR : status;
+        int error = errno;
+        ucs_status_t status =
+            ucs_errno_status("listening at %s", ucs_sockaddr_text(&address, text));
+        return error == EADDRINUSE      ? UCS_ERR_BUSY
+               : error == EADDRNOTAVAIL ? UCS_ERR_INVALID_ADDR
+                                        : status;
     }
     UCP_WORKER_GUARD(worker);
     ucp_listener_t *listener = ucp_cm_socket_create(worker, sizeof(*listener), fd);

@@ -37,7 +37,8 @@ static unsigned ucp_cm_tick(uct_poller_t *poller, ucs_time_t now)
         socket = event.data.ptr;
         socket->on_event(socket, false);
     }
-    while (count < UCP_CM_MAX_EVENTS && (socket = ucp_cm_next_due(cm)) != NULL && socket->deadline <= now) {
+    while (count < UCP_CM_MAX_EVENTS && (socket = ucp_cm_next_due(cm)) != NULL &&
+           socket->deadline <= now) {
         socket->deadline = 0;
         socket->on_event(socket, true);
         count++;
@@ -155,8 +156,10 @@ void ucp_cm_destroy(ucp_worker_t *worker)
 
 ucs_status_t ucp_cm_read_sockaddr(const ucs_sock_addr_t *given, ucs_sockaddr_t *address)
 {
-    *address = (ucs_sockaddr_t){.v6 = {.sin6_family = given->addr != NULL ? given->addr->sa_family : AF_UNSPEC}};
-    if (given->addr == NULL || (address->any.sa_family != AF_INET && address->any.sa_family != AF_INET6) ||
+    *address = (ucs_sockaddr_t){
+        .v6 = {.sin6_family = given->addr != NULL ? given->addr->sa_family : AF_UNSPEC}};
+    if (given->addr == NULL ||
+        (address->any.sa_family != AF_INET && address->any.sa_family != AF_INET6) ||
         given->addrlen < ucs_sockaddr_size(address)) {
         ucs_error("a socket address must be IPv4 or IPv6, with its full length in addrlen");
         return UCS_ERR_INVALID_PARAM;

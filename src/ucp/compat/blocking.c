@@ -60,41 +60,45 @@ void ucp_ep_destroy(ucp_ep_h ep)
     }
 }
 
-ucs_status_t ucp_put_nbi(ucp_ep_h ep, const void *buffer, size_t length, uint64_t remote_addr, ucp_rkey_h rkey)
+ucs_status_t ucp_put_nbi(ucp_ep_h ep, const void *buffer, size_t length, uint64_t remote_addr,
+                         ucp_rkey_h rkey)
 {
     return ucp_let_go(ucp_put_nbx(ep, buffer, length, remote_addr, rkey, &ucp_no_param));
 }
 
-ucs_status_t ucp_get_nbi(ucp_ep_h ep, void *buffer, size_t length, uint64_t remote_addr, ucp_rkey_h rkey)
+ucs_status_t ucp_get_nbi(ucp_ep_h ep, void *buffer, size_t length, uint64_t remote_addr,
+                         ucp_rkey_h rkey)
 {
     return ucp_let_go(ucp_get_nbx(ep, buffer, length, remote_addr, rkey, &ucp_no_param));
 }
 
-ucs_status_t ucp_put(ucp_ep_h ep, const void *buffer, size_t length, uint64_t remote_addr, ucp_rkey_h rkey)
+ucs_status_t ucp_put(ucp_ep_h ep, const void *buffer, size_t length, uint64_t remote_addr,
+                     ucp_rkey_h rkey)
 {
     ucp_worker_t *worker = ep->worker;
 
     return UCP_BLOCK(worker, ucp_put_nbx(ep, buffer, length, remote_addr, rkey, &ucp_no_param));
 }
 
-ucs_status_t ucp_get(ucp_ep_h ep, void *buffer, size_t length, uint64_t remote_addr, ucp_rkey_h rkey)
+ucs_status_t ucp_get(ucp_ep_h ep, void *buffer, size_t length, uint64_t remote_addr,
+                     ucp_rkey_h rkey)
 {
     ucp_worker_t *worker = ep->worker;
 
     return UCP_BLOCK(worker, ucp_get_nbx(ep, buffer, length, remote_addr, rkey, &ucp_no_param));
 }
 
-ucs_status_t ucp_atomic_post(ucp_ep_h ep, ucp_atomic_post_op_t opcode, uint64_t value, size_t op_size,
-                             uint64_t remote_addr, ucp_rkey_h rkey)
+ucs_status_t ucp_atomic_post(ucp_ep_h ep, ucp_atomic_post_op_t opcode, uint64_t value,
+                             size_t op_size, uint64_t remote_addr, ucp_rkey_h rkey)
 {
     static const ucp_atomic_op_t ops[] = {UCP_ATOMIC_OP_ADD, UCP_ATOMIC_OP_AND, UCP_ATOMIC_OP_OR,
                                           UCP_ATOMIC_OP_XOR, UCP_ATOMIC_OP_LAST};
     ucp_request_param_t param;
 
-    param.op_attr_mask = UCP_OP_ATTR_FIELD_DATATYPE;
-    param.datatype     = ucp_dt_make_contig(op_size);
-    ucs_status_ptr_t result = ucp_atomic_op_nbx(ep, ops[ucs_min(opcode, UCP_ATOMIC_POST_OP_LAST)], &value, 1,
-                                            remote_addr, rkey, &param);
+    param.op_attr_mask      = UCP_OP_ATTR_FIELD_DATATYPE;
+    param.datatype          = ucp_dt_make_contig(op_size);
+    ucs_status_ptr_t result = ucp_atomic_op_nbx(ep, ops[ucs_min(opcode, UCP_ATOMIC_POST_OP_LAST)],
+                                                &value, 1, remote_addr, rkey, &param);
     return UCS_PTR_STATUS(result);
 }
 
@@ -116,35 +120,42 @@ static ucs_status_t ucp_fetch(ucp_ep_t *ep, ucp_atomic_fetch_op_t op, uint64_t v
     return UCP_BLOCK(worker, ucp_atomic_fetch_nb(ep, op, value, result, size, address, rkey, NULL));
 }
 
-ucs_status_t ucp_atomic_fadd32(ucp_ep_h ep, uint32_t add, uint64_t remote_addr, ucp_rkey_h rkey, uint32_t *result)
+ucs_status_t ucp_atomic_fadd32(ucp_ep_h ep, uint32_t add, uint64_t remote_addr, ucp_rkey_h rkey,
+                               uint32_t *result)
 {
     return ucp_fetch(ep, UCP_ATOMIC_FETCH_OP_FADD, add, result, sizeof(add), remote_addr, rkey);
 }
 
-ucs_status_t ucp_atomic_swap32(ucp_ep_h ep, uint32_t swap, uint64_t remote_addr, ucp_rkey_h rkey, uint32_t *result)
+ucs_status_t ucp_atomic_swap32(ucp_ep_h ep, uint32_t swap, uint64_t remote_addr, ucp_rkey_h rkey,
+                               uint32_t *result)
 {
     return ucp_fetch(ep, UCP_ATOMIC_FETCH_OP_SWAP, swap, result, sizeof(swap), remote_addr, rkey);
 }
 
-ucs_status_t ucp_atomic_cswap32(ucp_ep_h ep, uint32_t compare, uint32_t swap, uint64_t remote_addr, ucp_rkey_h rkey, uint32_t *result)
+ucs_status_t ucp_atomic_cswap32(ucp_ep_h ep, uint32_t compare, uint32_t swap, uint64_t remote_addr,
+                                ucp_rkey_h rkey, uint32_t *result)
 {
     *result = swap;
-    return ucp_fetch(ep, UCP_ATOMIC_FETCH_OP_CSWAP, compare, result, sizeof(swap), remote_addr, rkey);
+    return ucp_fetch(ep, UCP_ATOMIC_FETCH_OP_CSWAP, compare, result, sizeof(swap), remote_addr,
+                     rkey);
 }
 
-ucs_status_t ucp_atomic_fadd64(ucp_ep_h ep, uint64_t add, uint64_t remote_addr, ucp_rkey_h rkey, uint64_t *result)
+ucs_status_t ucp_atomic_fadd64(ucp_ep_h ep, uint64_t add, uint64_t remote_addr, ucp_rkey_h rkey,
+                               uint64_t *result)
 {
     return ucp_fetch(ep, UCP_ATOMIC_FETCH_OP_FADD, add, result, sizeof(add), remote_addr, rkey);
 }
 
-ucs_status_t ucp_atomic_swap64(ucp_ep_h ep, uint64_t swap, uint64_t remote_addr, ucp_rkey_h rkey, uint64_t *result)
+ucs_status_t ucp_atomic_swap64(ucp_ep_h ep, uint64_t swap, uint64_t remote_addr, ucp_rkey_h rkey,
+                               uint64_t *result)
 {
     return ucp_fetch(ep, UCP_ATOMIC_FETCH_OP_SWAP, swap, result, sizeof(swap), remote_addr, rkey);
 }
 
-ucs_status_t ucp_atomic_cswap64(ucp_ep_h ep, uint64_t compare, uint64_t swap, uint64_t remote_addr, ucp_rkey_h rkey, uint64_t *result)
+ucs_status_t ucp_atomic_cswap64(ucp_ep_h ep, uint64_t compare, uint64_t swap, uint64_t remote_addr,
+                                ucp_rkey_h rkey, uint64_t *result)
 {
     *result = swap;
-    return ucp_fetch(ep, UCP_ATOMIC_FETCH_OP_CSWAP, compare, result, sizeof(swap), remote_addr, rkey);
+    return ucp_fetch(ep, UCP_ATOMIC_FETCH_OP_CSWAP, compare, result, sizeof(swap), remote_addr,
+                     rkey);
 }
-

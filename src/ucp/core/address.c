@@ -29,7 +29,8 @@ ucs_status_t ucp_seal_check(const ucp_seal_t *seal, const ucp_seal_kind_t *kind)
     for (size_t i = 0; i < sizeof(seal->magic); i++) {
         if (seal == NULL || ((const volatile char *)seal)[i] != kind->magic[i]) {
             ucs_error("this is no Laneway %s: it is damaged, or the peer runs stock UCX (start "
-                      "every process with laneway-run)", kind->noun);
+                      "every process with laneway-run)",
+                      kind->noun);
             return UCS_ERR_INVALID_ADDR;
         }
     }
@@ -67,7 +68,8 @@ ucs_status_t ucp_address_pack(const ucp_worker_t *worker, bool network_only,
                       UCP_MAX_ADDRESS);
             return UCS_ERR_EXCEEDS_LIMIT;
         }
-        *entry = (ucp_address_entry_t){iface->transport->wire_id, iface->index, iface->address_length};
+        *entry =
+            (ucp_address_entry_t){iface->transport->wire_id, iface->index, iface->address_length};
         memcpy(entry->bytes, iface->address, iface->address_length);
         body->num_entries++;
     }

@@ -43,16 +43,17 @@ void ucp_conn_progress_close(ucp_conn_t *conn)
 {
     const ucp_ep_t *ep  = conn->ep;
     bool peer_is_closed = conn->peer_flags & UCP_NOTICE_CLOSED;
-    bool is_sent = ucs_list_is_empty(&conn->issued) && ucs_list_is_empty(&conn->pending) &&
+    bool is_sent        = ucs_list_is_empty(&conn->issued) && ucs_list_is_empty(&conn->pending) &&
                    ucs_list_is_empty(&conn->bulk);
     bool is_idle = is_sent && ucs_list_is_empty(&conn->waiting);
     /* A server or client expects its error handler to tell it that the other has left. */
     bool ends_alone = (ep->channel & UCP_CHANNEL_CLIENT_SERVER) || !conn->is_greeted;
 
-    conn->is_observed = !ucs_list_is_empty(&conn->issued) || peer_is_closed ||
-                        (ep->flags & UCP_EP_CLOSED);
+    conn->is_observed =
+        !ucs_list_is_empty(&conn->issued) || peer_is_closed || (ep->flags & UCP_EP_CLOSED);
     if (conn->status != UCS_OK || !is_sent || (ep->flags & UCP_EP_OWNED) ||
-        !((ep->flags & UCP_EP_CLOSED) || (peer_is_closed && ucs_list_is_empty(&conn->stream_data)))) {
+        !((ep->flags & UCP_EP_CLOSED) ||
+          (peer_is_closed && ucs_list_is_empty(&conn->stream_data)))) {
         return;
     }
     if (is_idle && !ends_alone && !(conn->notice_flags & UCP_NOTICE_CLOSED)) {
@@ -95,8 +96,8 @@ static void ucp_conn_close(ucp_conn_t *conn, ucp_request_t *request, bool is_for
 
 ucs_status_ptr_t ucp_ep_close_nbx(ucp_ep_h ep, const ucp_request_param_t *param)
 {
-    bool is_forced = (param->op_attr_mask & UCP_OP_ATTR_FIELD_FLAGS) &&
-                     (param->flags & UCP_EP_CLOSE_FLAG_FORCE);
+    bool is_forced =
+        (param->op_attr_mask & UCP_OP_ATTR_FIELD_FLAGS) && (param->flags & UCP_EP_CLOSE_FLAG_FORCE);
 
     UCP_WORKER_GUARD(ep->worker);
     if (ep->flags & UCP_EP_CLOSED) {

@@ -16,7 +16,8 @@
 static const ucs_option_t *ucp_option_table(unsigned index)
 {
     static const ucs_option_t none[1];
-    const ucs_option_t *const fixed[] = {uct_select_options, ucp_core_options, ucs_global_options, ucp_cm_options};
+    const ucs_option_t *const fixed[] = {uct_select_options, ucp_core_options, ucs_global_options,
+                                         ucp_cm_options};
 
     if (index < ucs_array_size(fixed)) {
         return fixed[index];
@@ -27,14 +28,17 @@ static const ucs_option_t *ucp_option_table(unsigned index)
 
 #define ucp_for_each_option(option) \
     for (unsigned table_index = 0; ucp_option_table(table_index) != NULL; table_index++) \
-        for (const ucs_option_t *option = ucp_option_table(table_index); (option)->names != NULL; (option)++)
+        for (const ucs_option_t *option = ucp_option_table(table_index); (option)->names != NULL; \
+             (option)++)
 
 static bool ucp_config_is_honoured(const char *name)
 {
     char known[UCS_MAX_NAME];
 
-    ucp_for_each_option(option) {
-        for (const char *next = option->names; ucs_list_next_item(&next, ' ', known, sizeof(known));) {
+    ucp_for_each_option(option)
+    {
+        for (const char *next = option->names;
+             ucs_list_next_item(&next, ' ', known, sizeof(known));) {
             if (strcmp(known, name) == 0) {
                 return true;
             }
@@ -48,8 +52,10 @@ static bool ucp_config_suggest(const char *name, char *suggestion)
     unsigned best = UCP_MAX_TYPO + 1;
     char known[UCS_MAX_NAME];
 
-    ucp_for_each_option(option) {
-        for (const char *next = option->names; ucs_list_next_item(&next, ' ', known, sizeof(known));) {
+    ucp_for_each_option(option)
+    {
+        for (const char *next = option->names;
+             ucs_list_next_item(&next, ' ', known, sizeof(known));) {
             unsigned distance = ucs_edit_distance(known, name);
             if (distance < best) {
                 best = distance;
@@ -76,10 +82,12 @@ static void ucp_config_review_names(const ucs_config_t *config, bool may_warn)
             ucs_info("%sUCX_%s has no effect in Laneway", s->origin, s->name);
         } else if (ucp_config_suggest(s->name, suggestion)) {
             ucs_log(may_warn ? UCS_LOG_LEVEL_WARN : UCS_LOG_LEVEL_DIAG,
-                    "%sUCX_%s is no setting, and is ignored: did you mean UCX_%s?", s->origin, s->name, suggestion);
+                    "%sUCX_%s is no setting, and is ignored: did you mean UCX_%s?", s->origin,
+                    s->name, suggestion);
         } else {
             ucs_log(may_warn && *s->origin != '\0' ? UCS_LOG_LEVEL_WARN : UCS_LOG_LEVEL_DIAG,
-                    "%sUCX_%s is no setting, and is ignored: ucx_info -c lists them", s->origin, s->name);
+                    "%sUCX_%s is no setting, and is ignored: ucx_info -c lists them", s->origin,
+                    s->name);
         }
     }
 }
@@ -88,8 +96,10 @@ static ucs_status_t ucp_config_check(const ucs_config_t *config)
 {
     ucs_status_t status = UCS_OK;
 
-    for (unsigned i = 0; config->settings != NULL && status == UCS_OK && ucp_option_table(i) != NULL; i++) {
-        for (const ucs_option_t *option = ucp_option_table(i); option->names != NULL && status == UCS_OK; option++) {
+    for (unsigned i = 0;
+         config->settings != NULL && status == UCS_OK && ucp_option_table(i) != NULL; i++) {
+        for (const ucs_option_t *option = ucp_option_table(i);
+             option->names != NULL && status == UCS_OK; option++) {
             ucs_option_t single[2] = {*option};
             ucs_option_keyed_size_t largest_value;
             single[0].offset = 0;
@@ -133,7 +143,8 @@ ucs_status_t ucp_config_modify(ucp_config_t *config, const char *name, const cha
 
     if (!ucp_config_is_honoured(name) && !ucs_config_is_stock_name(name)) {
         ucp_config_suggest(name, suggestion);
-        ucs_diag("'%s' is no setting%s%s", name, *suggestion != '\0' ? ": did you mean " : "", suggestion);
+        ucs_diag("'%s' is no setting%s%s", name, *suggestion != '\0' ? ": did you mean " : "",
+                 suggestion);
         return UCS_ERR_INVALID_PARAM;
     }
     ucs_config_t *trial = ucs_config_create();
@@ -148,7 +159,8 @@ ucs_status_t ucp_config_modify(ucp_config_t *config, const char *name, const cha
     return status == UCS_OK ? ucs_config_set((ucs_config_t *)config, name, value) : status;
 }
 
-static void ucp_config_print_option(const ucs_config_t *config, const ucs_option_t *option, FILE *stream, unsigned flags)
+static void ucp_config_print_option(const ucs_config_t *config, const ucs_option_t *option,
+                                    FILE *stream, unsigned flags)
 {
     const ucs_setting_t *setting = ucs_config_find(config, option->names);
     const char *parents          = option->names + strcspn(option->names, " ");
@@ -161,21 +173,26 @@ static void ucp_config_print_option(const ucs_config_t *config, const ucs_option
         }
     }
     const char *value = setting != NULL ? setting->value : option->preset;
-    fprintf(stream, "%sUCX_%.*s=%.*s\n", setting == NULL && (flags & UCS_CONFIG_PRINT_COMMENT_DEFAULT) ? "# " : "",
-            (int)(parents - option->names), option->names, (int)strcspn(value, setting == NULL && is_choice ? " " : ""), value);
+    fprintf(stream, "%sUCX_%.*s=%.*s\n",
+            setting == NULL && (flags & UCS_CONFIG_PRINT_COMMENT_DEFAULT) ? "# " : "",
+            (int)(parents - option->names), option->names,
+            (int)strcspn(value, setting == NULL && is_choice ? " " : ""), value);
 }
 
 static bool ucp_config_is_first_name(const char *name)
 {
-    ucp_for_each_option(option) {
-        if (strcspn(option->names, " ") == strlen(name) && strncmp(option->names, name, strlen(name)) == 0) {
+    ucp_for_each_option(option)
+    {
+        if (strcspn(option->names, " ") == strlen(name) &&
+            strncmp(option->names, name, strlen(name)) == 0) {
             return true;
         }
     }
     return false;
 }
 
-void ucp_config_print(const ucp_config_t *config, FILE *stream, const char *title, ucs_config_print_flags_t print_flags)
+void ucp_config_print(const ucp_config_t *config, FILE *stream, const char *title,
+                      ucs_config_print_flags_t print_flags)
 {
     const ucs_config_t *settings = (const ucs_config_t *)config;
 
@@ -185,12 +202,14 @@ void ucp_config_print(const ucp_config_t *config, FILE *stream, const char *titl
     if (!(print_flags & UCS_CONFIG_PRINT_CONFIG)) {
         return;
     }
-    ucp_for_each_option(option) {
+    ucp_for_each_option(option)
+    {
         ucp_config_print_option(settings, option, stream, print_flags);
     }
     /* Clients expect to read back whatever they have set. */
     for (const ucs_setting_t *s = settings->settings; s != NULL; s = s->next) {
-        if (!ucp_config_is_first_name(s->name) && (ucp_config_is_honoured(s->name) || ucs_config_is_stock_name(s->name))) {
+        if (!ucp_config_is_first_name(s->name) &&
+            (ucp_config_is_honoured(s->name) || ucs_config_is_stock_name(s->name))) {
             fprintf(stream, "UCX_%s=%s\n", s->name, s->value);
         }
     }

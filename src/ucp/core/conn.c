@@ -18,10 +18,10 @@ ucp_conn_t *ucp_conn_create(ucp_ep_t *ep)
         free(conn);
         return NULL;
     }
-    conn->worker       = ep->worker;
-    conn->ep           = ep;
-    conn->notice_due   = true;
-    conn->notice_flags = ep->flags & UCP_EP_WATCHED ? UCP_NOTICE_WATCHED : 0;
+    conn->worker        = ep->worker;
+    conn->ep            = ep;
+    conn->notice_due    = true;
+    conn->notice_flags  = ep->flags & UCP_EP_WATCHED ? UCP_NOTICE_WATCHED : 0;
     ucs_list_t *lists[] = {&conn->pending,     &conn->bulk,       &conn->waiting,
                            &conn->canceled,    &conn->issued,     &conn->stream_data,
                            &conn->stream_link, &conn->dirty_link, &conn->stream_receives,
@@ -164,7 +164,8 @@ void ucp_conn_dispatch(ucp_conn_t *conn)
     if (conn->notice_due) {
         ucp_conn_send_notice(conn);
     }
-    if (conn->is_greeted && !(ucs_list_is_empty(&conn->pending) && ucs_list_is_empty(&conn->bulk))) {
+    if (conn->is_greeted &&
+        !(ucs_list_is_empty(&conn->pending) && ucs_list_is_empty(&conn->bulk))) {
         /* They take turns, or a steady stream in one would starve the other. */
         conn->bulk_first = !conn->bulk_first;
         ucp_conn_run_queue(conn, conn->bulk_first ? &conn->bulk : &conn->pending);
@@ -237,8 +238,8 @@ void ucp_request_bind(ucp_request_t *request, ucp_conn_t *conn)
 void ucp_conn_mark_dirty(ucp_conn_t *conn)
 {
     if (!conn->is_dirty) {
-        conn->is_dirty    = true;
-        conn->clean_epoch = conn->worker->fence_epoch;
+        conn->is_dirty     = true;
+        conn->clean_epoch  = conn->worker->fence_epoch;
         conn->fence_writes = conn->writes_sent;
         ucs_list_add_tail(&conn->worker->dirty, &conn->dirty_link);
     }

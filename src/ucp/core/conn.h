@@ -37,8 +37,9 @@ typedef struct {
 struct ucp_conn {
     uct_lane_t *lane;    /* carries everything that is ordered */
     size_t inject_limit; /* a shorter payload may skip the queue; 0 if none may */
-    bool (*inject)(uct_lane_t *lane, uint8_t id, uint64_t header, const void *payload, size_t length);
-    uint64_t *counts;    /* the worker's, for this lane's iface */
+    bool (*inject)(uct_lane_t *lane, uint8_t id, uint64_t header, const void *payload,
+                   size_t length);
+    uint64_t *counts; /* the worker's, for this lane's iface */
     ucp_worker_t *worker;
     ucp_ep_t *ep;
     size_t rndv_threshold;
@@ -63,7 +64,7 @@ struct ucp_conn {
     uint32_t writes_acked;
     uint32_t writes_done;
     uint32_t fence_writes; /* how many writes came before the fence below */
-    uint64_t clean_epoch; /* all operations from before this fence are complete, but for those */
+    uint64_t clean_epoch;  /* all operations from before this fence are complete, but for those */
 
     ucp_sink_t sink;
     ucs_list_t stream_data;
@@ -77,7 +78,7 @@ struct ucp_conn {
     uint64_t last_choice; /* the rank of the route being tried */
     bool is_patient;      /* the second round of tries */
     bool has_rails;
-    char *tried;          /* what went wrong with each */
+    char *tried;                        /* what went wrong with each */
     struct ucp_conn_request *handshake; /* of a client or server */
 
     bool is_torn_down;
@@ -137,7 +138,8 @@ UCS_INLINE bool ucp_conn_can_send(const ucp_conn_t *conn)
 UCS_INLINE ucs_status_t ucp_conn_send(ucp_conn_t *conn, uint8_t id, const void *header,
                                       size_t header_length, const void *payload, size_t length)
 {
-    uct_message_t message = {id, UCT_SEND_NOW, (uint8_t)header_length, header, payload, length, NULL};
+    uct_message_t message = {id,     UCT_SEND_NOW, (uint8_t)header_length, header, payload,
+                             length, NULL};
 
     return conn->lane->iface->transport->send(conn->lane, &message, NULL);
 }
@@ -149,7 +151,8 @@ bool ucp_conn_try_send(ucp_conn_t *conn, uint8_t id, const void *header, size_t 
 UCS_INLINE bool ucp_conn_inject(ucp_conn_t *conn, uint8_t id, uint64_t header, const void *payload,
                                 size_t length)
 {
-    if (ucs_likely(length < conn->inject_limit && conn->inject(conn->lane, id, header, payload, length))) {
+    if (ucs_likely(length < conn->inject_limit &&
+                   conn->inject(conn->lane, id, header, payload, length))) {
         conn->counts[UCP_COUNT_EAGER]++;
         return true;
     }

@@ -28,7 +28,8 @@ void ucp_conn_watch(ucp_conn_t *conn)
 {
     for (unsigned i = 0; i < UCP_MAX_LANES; i++) {
         if (conn->lanes[i].lane != NULL) {
-            conn->lanes[i].lane->watched = (conn->notice_flags | conn->peer_flags) & UCP_NOTICE_WATCHED;
+            conn->lanes[i].lane->watched =
+                (conn->notice_flags | conn->peer_flags) & UCP_NOTICE_WATCHED;
         }
     }
 }
@@ -67,7 +68,8 @@ static void ucp_conn_set_main(ucp_conn_t *conn, uct_lane_t *lane)
     conn->inject = lane->iface->transport->inject;
     conn->counts = conn->worker->counts[lane->iface->index];
     ucp_conn_send_notice(conn);
-    if (!ucs_list_is_empty(&conn->pending) || !ucs_list_is_empty(&conn->bulk) || conn->is_observed) {
+    if (!ucs_list_is_empty(&conn->pending) || !ucs_list_is_empty(&conn->bulk) ||
+        conn->is_observed) {
         ucp_conn_need_attention(conn);
     }
 }
@@ -77,7 +79,8 @@ static uct_lane_t *ucp_conn_open_lane(ucp_conn_t *conn, const ucp_route_t *route
     uint64_t channel = conn->ep->channel | rail << UCP_CHANNEL_RAIL_SHIFT;
     uct_lane_t *lane;
 
-    return route->iface->transport->lane_open(route->iface, &route->peer, channel, 0, &lane) == UCS_OK &&
+    return route->iface->transport->lane_open(route->iface, &route->peer, channel, 0, &lane) ==
+                       UCS_OK &&
                    ucp_conn_add_lane(conn, lane, false)
                ? lane
                : NULL;
@@ -107,8 +110,9 @@ void ucp_conn_connect(ucp_conn_t *conn)
             if (lane == NULL) {
                 continue;
             }
-            lane->impatient   = !conn->is_patient && (conn->last_choice != 0 ||
-                                                    ucp_route_next(conn->worker, ep->address, &other));
+            lane->impatient =
+                !conn->is_patient &&
+                (conn->last_choice != 0 || ucp_route_next(conn->worker, ep->address, &other));
             conn->is_patient  = !lane->impatient;
             conn->last_choice = route.rank;
             ucp_conn_set_main(conn, lane);
@@ -146,7 +150,8 @@ static bool ucp_conn_shares_device(const ucp_conn_t *conn, const ucp_route_t *ro
 void ucp_conn_open_rails(ucp_conn_t *conn)
 {
     const ucp_core_config_t *config = &conn->worker->context->config;
-    uint64_t wanted   = ucs_min(ucs_max(config->max_rndv_rails, config->max_rma_rails), UCP_MAX_RAILS);
+    uint64_t wanted =
+        ucs_min(ucs_max(config->max_rndv_rails, config->max_rma_rails), UCP_MAX_RAILS);
     ucp_route_t route = {0};
     unsigned nearest  = UINT32_MAX;
 

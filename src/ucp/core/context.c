@@ -17,8 +17,8 @@ void ucp_get_version(unsigned *major, unsigned *minor, unsigned *release)
     *release = 0;
 }
 
-#define UCP_TEXT(value)          #value
-#define UCP_VERSION_TEXT(a, b)   UCP_TEXT(a) "." UCP_TEXT(b) ".0"
+#define UCP_TEXT(value)        #value
+#define UCP_VERSION_TEXT(a, b) UCP_TEXT(a) "." UCP_TEXT(b) ".0"
 
 const char *ucp_get_version_string(void)
 {

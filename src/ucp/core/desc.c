@@ -41,7 +41,8 @@ ucp_desc_t *ucp_desc_get(ucp_worker_t *worker, size_t size, size_t alignment)
     }
     if (block == NULL) {
         ucs_error("no memory to hold a message of %zu bytes: receive sooner, or lower "
-                  "UCX_MAX_UNEXPECTED or UCX_RNDV_THRESH", size);
+                  "UCX_MAX_UNEXPECTED or UCX_RNDV_THRESH",
+                  size);
         return NULL;
     }
     ucp_desc_t *desc =

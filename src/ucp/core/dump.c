@@ -53,13 +53,15 @@ static void ucp_dump_tags(const ucp_tag_match_t *tags, FILE *stream)
         }
         fprintf(stream, "#     tag 0x%" PRIx64 ", %zu bytes, %s\n", desc->tag, desc->length,
                 desc->flags & UCP_DESC_RNDV      ? "rendezvous"
-                : desc->flags & UCP_DESC_PARTIAL ? "still arriving" : "eager");
+                : desc->flags & UCP_DESC_PARTIAL ? "still arriving"
+                                                 : "eager");
     }
 }
 
 static void ucp_dump_conn(const ucp_conn_t *conn, FILE *stream)
 {
-    const ucs_list_t *lists[] = {&conn->pending, &conn->bulk, &conn->waiting, &conn->canceled, &conn->stream_receives};
+    const ucs_list_t *lists[] = {&conn->pending, &conn->bulk, &conn->waiting, &conn->canceled,
+                                 &conn->stream_receives};
     ucp_listing_t listing     = {stream, 0};
     bool is_idle              = ucp_conn_is_flushed(conn) && conn->close_request == NULL;
 
@@ -69,16 +71,19 @@ static void ucp_dump_conn(const ucp_conn_t *conn, FILE *stream)
     if (is_idle) {
         return;
     }
-    fprintf(stream, "#   peer %016" PRIx64 " over %s: %s%s, %u writes unacknowledged\n", conn->ep->peer_id,
-            conn->lane != NULL ? conn->lane->resource->transport : "no lane",
-            conn->status != UCS_OK ? ucs_status_string(conn->status) : conn->is_greeted ? "connected" : "connecting",
+    fprintf(stream, "#   peer %016" PRIx64 " over %s: %s%s, %u writes unacknowledged\n",
+            conn->ep->peer_id, conn->lane != NULL ? conn->lane->resource->transport : "no lane",
+            conn->status != UCS_OK ? ucs_status_string(conn->status)
+            : conn->is_greeted     ? "connected"
+                                   : "connecting",
             conn->close_request != NULL ? ", closing" : "", conn->writes_sent - conn->writes_acked);
     for (size_t i = 0; i < ucs_array_size(lists); i++) {
         ucs_list_for_each(ucp_request_t, request, lists[i], link) {
             if (!ucp_listing_has_room(&listing)) {
                 return;
             }
-            fprintf(stream, "#     %s, %zu bytes\n", ucp_request_state_name(request), request->data.length);
+            fprintf(stream, "#     %s, %zu bytes\n", ucp_request_state_name(request),
+                    request->data.length);
         }
     }
 }
@@ -88,10 +93,11 @@ static void ucp_dump_counters(const ucp_worker_t *worker, FILE *stream)
     for (unsigned i = 0; i < worker->num_ifaces; i++) {
         const uct_resource_t *resource = worker->ifaces[i]->domain->resources;
         const uint64_t *counts         = worker->counts[worker->ifaces[i]->index];
-        fprintf(stream, "#   process %d sent over %s/%s: eager %" PRIu64 ", rendezvous %" PRIu64
-                ", one-sided by message %" PRIu64 ", zero-copy %" PRIu64 "\n", getpid(),
-                resource->transport, resource->device, counts[UCP_COUNT_EAGER], counts[UCP_COUNT_RNDV],
-                counts[UCP_COUNT_RMA_MESSAGE], counts[UCP_COUNT_RMA_ZCOPY]);
+        fprintf(stream,
+                "#   process %d sent over %s/%s: eager %" PRIu64 ", rendezvous %" PRIu64
+                ", one-sided by message %" PRIu64 ", zero-copy %" PRIu64 "\n",
+                getpid(), resource->transport, resource->device, counts[UCP_COUNT_EAGER],
+                counts[UCP_COUNT_RNDV], counts[UCP_COUNT_RMA_MESSAGE], counts[UCP_COUNT_RMA_ZCOPY]);
     }
 }
 
@@ -99,7 +105,8 @@ void ucp_worker_print_info(ucp_worker_h worker, FILE *stream)
 {
     UCP_WORKER_GUARD(worker);
     flockfile(stream);
-    fprintf(stream, "#\n# UCP worker %s\n#\n#   connections: %u\n", worker->name, worker->conn_ids.count);
+    fprintf(stream, "#\n# UCP worker %s\n#\n#   connections: %u\n", worker->name,
+            worker->conn_ids.count);
     ucp_dump_counters(worker, stream);
     ucp_dump_tags(&worker->tags, stream);
     for (uint32_t i = 0; i < worker->conn_ids.capacity; i++) {

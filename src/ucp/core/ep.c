@@ -128,8 +128,9 @@ static ucs_status_t ucp_ep_create_by_address(ucp_worker_t *worker, const ucp_ep_
     if (!ucp_route_next(worker, body, &route)) {
         char why[1024];
         ucp_route_explain(worker, body, NULL, why, sizeof(why));
-        ucs_error("no transport reaches this peer, check UCX_TLS and UCX_NET_DEVICES at both ends: %s",
-                  why);
+        ucs_error(
+            "no transport reaches this peer, check UCX_TLS and UCX_NET_DEVICES at both ends: %s",
+            why);
         return UCS_ERR_UNREACHABLE;
     }
     if ((flags & UCP_EP_PARAMS_FLAGS_NO_LOOPBACK) && body->worker_id == worker->uct.id) {
@@ -142,7 +143,8 @@ static ucs_status_t ucp_ep_create_by_address(ucp_worker_t *worker, const ucp_ep_
     if (ep != NULL && (ep->flags & UCP_EP_OWNED)) {
         return UCS_ERR_NO_MEMORY; /* for the record */
     }
-    if (ep != NULL && ((ep->flags & UCP_EP_CLOSED) || (ep->conn->notice_flags & UCP_NOTICE_CLOSED))) {
+    if (ep != NULL &&
+        ((ep->flags & UCP_EP_CLOSED) || (ep->conn->notice_flags & UCP_NOTICE_CLOSED))) {
         ep->flags |= UCP_EP_UNPAIRED;
         ep = NULL;
     }
@@ -179,10 +181,10 @@ void ucp_ep_configure(ucp_ep_t *ep, const ucp_ep_params_t *params)
 
 ucs_status_t ucp_ep_create(ucp_worker_h worker, const ucp_ep_params_t *params, ucp_ep_h *ep_p)
 {
-    ucp_err_handling_mode_t mode =
-        ucp_field(params, UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE, err_mode, UCP_ERR_HANDLING_MODE_NONE);
-    ucs_status_t status = UCS_ERR_INVALID_PARAM;
-    ucp_ep_t *ep        = NULL;
+    ucp_err_handling_mode_t mode = ucp_field(params, UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE, err_mode,
+                                             UCP_ERR_HANDLING_MODE_NONE);
+    ucs_status_t status          = UCS_ERR_INVALID_PARAM;
+    ucp_ep_t *ep                 = NULL;
 
     UCP_WORKER_GUARD(worker);
     if (mode > UCP_ERR_HANDLING_MODE_FAILOVER) {

@@ -20,11 +20,12 @@ static const uct_iface_t *ucp_ep_iface(const ucp_ep_t *ep)
     if (ep->conn->lane != NULL) {
         return ep->conn->lane->iface;
     }
-    return ep->address != NULL && ucp_route_next(ep->worker, ep->address, &route) ? route.iface : NULL;
+    return ep->address != NULL && ucp_route_next(ep->worker, ep->address, &route) ? route.iface
+                                                                                  : NULL;
 }
 
-static void ucp_print_ranges(FILE *stream, const char *operation, size_t threshold, const char *below,
-                             const char *above)
+static void ucp_print_ranges(FILE *stream, const char *operation, size_t threshold,
+                             const char *below, const char *above)
 {
     if (threshold == UCS_OPTION_INF) {
         fprintf(stream, "#   %-18s 0..inf: %s\n", operation, below);
@@ -41,21 +42,25 @@ static void ucp_print_path(FILE *stream, const ucp_ep_t *ep, const uct_iface_t *
     const uct_lane_t *lane         = ep->conn->lane;
     const uct_resource_t *resource = lane != NULL ? lane->resource : iface->domain->resources;
     unsigned scheme                = ep->worker->context->config.rndv_scheme;
-    bool can_get  = lane != NULL ? lane->caps & UCT_LANE_CAP_GET : iface->transport->get != NULL;
+    bool can_get   = lane != NULL ? lane->caps & UCT_LANE_CAP_GET : iface->transport->get != NULL;
     char why[1024] = "";
 
     fprintf(stream, "#   transport: %s/%s\n", resource->transport, resource->device);
-    ucp_print_ranges(stream, "tag and am:", ucp_rndv_threshold(ep->worker, iface, ep->address), "eager",
+    ucp_print_ranges(stream, "tag and am:", ucp_rndv_threshold(ep->worker, iface, ep->address),
+                     "eager",
                      !can_get || scheme == UCP_RNDV_SCHEME_AM ? "rendezvous by messages"
                      : scheme == UCP_RNDV_SCHEME_PUT_ZCOPY || scheme == UCP_RNDV_SCHEME_PUT_PPLN
-                         ? "rendezvous, zero-copy write" : "rendezvous, zero-copy read");
-    ucp_print_ranges(stream, "put and get:", can_get ? ucp_zcopy_threshold(ep->worker, iface) : UCS_OPTION_INF,
-                     "messages", "zero-copy");
+                         ? "rendezvous, zero-copy write"
+                         : "rendezvous, zero-copy read");
+    ucp_print_ranges(
+        stream, "put and get:", can_get ? ucp_zcopy_threshold(ep->worker, iface) : UCS_OPTION_INF,
+        "messages", "zero-copy");
     if (iface->transport->mem_attach != NULL) {
         fprintf(stream, "#   memory from UCP_MEM_MAP_ALLOCATE: loads and stores, at any size\n");
     }
     if (!can_get && iface->transport->get != NULL) {
-        fprintf(stream, "#   no zero-copy: it is left out of UCX_TLS or denied; see ucx_info --check\n");
+        fprintf(stream,
+                "#   no zero-copy: it is left out of UCX_TLS or denied; see ucx_info --check\n");
     }
     if (ep->address != NULL) {
         ucp_route_explain(ep->worker, ep->address, iface, why, sizeof(why));
@@ -107,8 +112,8 @@ void ucp_context_print_info(ucp_context_h context, FILE *stream)
     for (unsigned i = 0; i < context->domains.count; i++) {
         const uct_domain_t *domain = context->domains.domains[i];
         for (unsigned j = 0; j < domain->num_resources; j++) {
-            fprintf(stream, "#      resource %-2u :  md %-2u dev %-2u flags -- %s/%s\n", index++, i, i,
-                    domain->resources[j].transport, domain->resources[j].device);
+            fprintf(stream, "#      resource %-2u :  md %-2u dev %-2u flags -- %s/%s\n", index++, i,
+                    i, domain->resources[j].transport, domain->resources[j].device);
         }
     }
     fprintf(stream, "#\n");
@@ -125,7 +130,8 @@ void ucp_ep_print_info(ucp_ep_h ep, FILE *stream)
         ucp_print_path(stream, ep, iface);
     }
     if (ucp_ep_is_used(ep)) {
-        fprintf(stream, "#   status: %s\n#   lanes: %u\n#   queued: %zu\n#   waiting: %zu\n"
+        fprintf(stream,
+                "#   status: %s\n#   lanes: %u\n#   queued: %zu\n#   waiting: %zu\n"
                 "#   canceled: %zu parked until the lanes close\n",
                 ucs_status_string(conn->status), conn->num_lanes,
                 ucs_list_length(&conn->pending) + ucs_list_length(&conn->bulk),
@@ -136,24 +142,29 @@ void ucp_ep_print_info(ucp_ep_h ep, FILE *stream)
 
 void ucp_mem_print_info(const char *mem_spec, ucp_context_h context, FILE *stream)
 {
-    ucp_mem_map_params_t params = {.field_mask = UCP_MEM_MAP_PARAM_FIELD_LENGTH | UCP_MEM_MAP_PARAM_FIELD_FLAGS,
-                                   .flags      = UCP_MEM_MAP_ALLOCATE};
-    const char *type = mem_spec + strcspn(mem_spec, ",");
+    ucp_mem_map_params_t params = {.field_mask = UCP_MEM_MAP_PARAM_FIELD_LENGTH |
+                                                 UCP_MEM_MAP_PARAM_FIELD_FLAGS,
+                                   .flags = UCP_MEM_MAP_ALLOCATE};
+    const char *type            = mem_spec + strcspn(mem_spec, ",");
     char size[64];
     ucp_mem_h mem;
 
     snprintf(size, sizeof(size), "%.*s", (int)(type - mem_spec), mem_spec);
-    if (!ucs_parse_size(size, &params.length) || (*type != '\0' && strcasecmp(type, ",host") != 0) ||
+    if (!ucs_parse_size(size, &params.length) ||
+        (*type != '\0' && strcasecmp(type, ",host") != 0) ||
         ucp_mem_map(context, &params, &mem) != UCS_OK) {
-        fprintf(stream, "# cannot allocate '%s': give a size of host memory, such as 4m\n", mem_spec);
+        fprintf(stream, "# cannot allocate '%s': give a size of host memory, such as 4m\n",
+                mem_spec);
         return;
     }
-    fprintf(stream, "#\n# UCP memory allocation\n#\n#   allocated %zu bytes at %p, %s\n#\n", mem->allocated,
-            (void *)mem->region.address, mem->allocator != NULL ? "which peers on this host can map" : "private");
+    fprintf(stream, "#\n# UCP memory allocation\n#\n#   allocated %zu bytes at %p, %s\n#\n",
+            mem->allocated, (void *)mem->region.address,
+            mem->allocator != NULL ? "which peers on this host can map" : "private");
     ucp_mem_unmap(context, mem);
 }
 
-static void ucp_transports_add(ucp_transports_t *list, unsigned room, const uct_resource_t *resource)
+static void ucp_transports_add(ucp_transports_t *list, unsigned room,
+                               const uct_resource_t *resource)
 {
     ucp_transport_entry_t entry = {resource->transport, resource->device};
 

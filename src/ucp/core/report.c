@@ -52,7 +52,7 @@ __attribute__((destructor)) static void ucp_report_print(void)
     dladdr(&ucp_report_lock, &library);
     dprintf(STDERR_FILENO, "laneway: process %d: Laneway %s (%s) %s%s\n", getpid(), LANEWAY_VERSION,
             library.dli_fname,
-            !ucp_report_has_context       ? "went unused: the program never started UCX"
+            !ucp_report_has_context         ? "went unused: the program never started UCX"
             : *ucp_report_resources == '\0' ? "went unused: UCX started, but reached no peer"
                                             : "served it over",
             ucp_report_resources);

@@ -32,8 +32,9 @@ static void ucp_request_destruct(ucs_mpool_t *pool, void *element)
 
 void ucp_request_pool_init(ucp_worker_t *worker)
 {
-    ucs_mpool_init(&worker->requests, ucs_align_up(sizeof(ucp_request_t) +
-                                                   worker->context->request_size, UCS_CACHE_LINE));
+    ucs_mpool_init(
+        &worker->requests,
+        ucs_align_up(sizeof(ucp_request_t) + worker->context->request_size, UCS_CACHE_LINE));
     /* Clients read a request's status after they have freed it, and even free it twice. */
     worker->requests.scratch   = offsetof(ucp_request_t, info);
     worker->requests.construct = ucp_request_construct;
@@ -46,7 +47,7 @@ ucp_request_t *ucp_request_get_internal(ucp_worker_t *worker)
     ucp_request_t *request = ucp_request_get(worker, &none, UCP_STYLE_SEND);
 
     if (request != NULL) {
-        request->flags = UCP_REQUEST_RELEASED;
+        request->flags      = UCP_REQUEST_RELEASED;
         request->send_flags = UCT_SEND_NOW;
         ucp_data_init_bytes(&request->data, NULL, 0);
     }

@@ -39,12 +39,12 @@ enum {
 
 typedef enum {
     UCP_STATE_NONE,
-    UCP_STATE_POSTED,        /* a tagged receive that nothing has matched */
+    UCP_STATE_POSTED, /* a tagged receive that nothing has matched */
     UCP_STATE_STREAM_POSTED,
-    UCP_STATE_QUEUED,        /* an eager send, an RTS or a one-sided operation, yet to leave */
-    UCP_STATE_LEAVING,       /* the lanes have it */
-    UCP_STATE_WAIT_MATCH,    /* a synchronous eager send */
-    UCP_STATE_FILLING,       /* a receive, amid the fragments of an eager message */
+    UCP_STATE_QUEUED,     /* an eager send, an RTS or a one-sided operation, yet to leave */
+    UCP_STATE_LEAVING,    /* the lanes have it */
+    UCP_STATE_WAIT_MATCH, /* a synchronous eager send */
+    UCP_STATE_FILLING,    /* a receive, amid the fragments of an eager message */
     UCP_STATE_RTS_SENT,
     UCP_STATE_SENDING_DATA,
     UCP_STATE_PUTTING,
@@ -52,10 +52,10 @@ typedef enum {
     UCP_STATE_GETTING,
     UCP_STATE_RTR_QUEUED,
     UCP_STATE_RTR_SENT,
-    UCP_STATE_ACKING,        /* the data is in place, and the DONE has yet to leave */
-    UCP_STATE_WAIT_REPLY,    /* an emulated get or fetch */
+    UCP_STATE_ACKING,     /* the data is in place, and the DONE has yet to leave */
+    UCP_STATE_WAIT_REPLY, /* an emulated get or fetch */
     UCP_STATE_FLUSHING,
-    UCP_STATE_CANCELED       /* parked until every lane is destroyed */
+    UCP_STATE_CANCELED /* parked until every lane is destroyed */
 } ucp_request_state_t;
 
 typedef union {
@@ -246,8 +246,10 @@ UCS_INLINE ucp_request_t *ucp_request_prepare(ucp_worker_t *worker, const void *
         return ucp_request_refuse(request, status);
     }
     if (is_send) {
-        request->send_flags = mask & (UCP_OP_ATTR_FIELD_REQUEST | UCP_OP_ATTR_FLAG_FAST_CMPL) ? UCT_SEND_NOW
-                              : mask & UCP_OP_ATTR_FLAG_MULTI_SEND ? UCT_SEND_MORE : 0;
+        request->send_flags = mask & (UCP_OP_ATTR_FIELD_REQUEST | UCP_OP_ATTR_FLAG_FAST_CMPL)
+                                  ? UCT_SEND_NOW
+                              : mask & UCP_OP_ATTR_FLAG_MULTI_SEND ? UCT_SEND_MORE
+                                                                   : 0;
     }
     return request;
 }
@@ -264,9 +266,11 @@ UCS_INLINE void ucp_request_expect(ucp_request_t *request, size_t length)
 }
 
 /* Whether the operation may do without a request, and then its length. */
-UCS_INLINE bool ucp_param_allows_shortcut(const ucp_request_param_t *param, size_t count, size_t *length)
+UCS_INLINE bool ucp_param_allows_shortcut(const ucp_request_param_t *param, size_t count,
+                                          size_t *length)
 {
-    return !(param->op_attr_mask & UCP_OP_ATTR_FLAG_NO_IMM_CMPL) && ucp_param_is_bytes(param, count, length);
+    return !(param->op_attr_mask & UCP_OP_ATTR_FLAG_NO_IMM_CMPL) &&
+           ucp_param_is_bytes(param, count, length);
 }
 
 /* For the calls that predate ucp_request_param_t. Clearing the rest would cost time. */

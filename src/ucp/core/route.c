@@ -4,7 +4,8 @@
 
 #include <string.h>
 
-static uct_peer_t ucp_route_peer(const ucp_address_body_t *address, const ucp_address_entry_t *entry)
+static uct_peer_t ucp_route_peer(const ucp_address_body_t *address,
+                                 const ucp_address_entry_t *entry)
 {
     return (uct_peer_t){address->worker_id, address->secret, address->host_id,
                         entry->bytes,       entry->length,   entry->iface_index};
@@ -24,7 +25,8 @@ bool ucp_route_next(const ucp_worker_t *worker, const ucp_address_body_t *addres
         group += i == 0 || transport != worker->ifaces[i - 1]->transport;
         for (unsigned j = 0; j < address->num_entries; j++, entry = ucp_address_next(entry)) {
             uct_peer_t peer = ucp_route_peer(address, entry);
-            if (entry->wire_id != transport->wire_id || transport->reachable(iface, &peer, &why) == 0) {
+            if (entry->wire_id != transport->wire_id ||
+                transport->reachable(iface, &peer, &why) == 0) {
                 continue;
             }
             unsigned distance = transport->distance == NULL ? 0 : transport->distance(iface, &peer);

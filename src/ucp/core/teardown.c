@@ -37,7 +37,8 @@ void ucp_conn_reject_message(ucp_conn_t *conn, const char *what)
 {
     if (conn->status == UCS_OK) {
         ucs_error("a peer sent a malformed %s, so its connection ends: check that every process "
-                  "runs this Laneway release (wire version %d)", what, UCP_WIRE_VERSION);
+                  "runs this Laneway release (wire version %d)",
+                  what, UCP_WIRE_VERSION);
     }
     ucp_conn_abort(conn, UCS_ERR_IO_ERROR);
 }
@@ -99,7 +100,8 @@ void ucp_conn_teardown(ucp_conn_t *conn, ucs_status_t status)
     conn->lane = NULL;
     ucp_cm_hang_up(conn);
 
-    /* Callbacks run from here on, and may do anything. The connection lasts until it is attended. */
+    /* Callbacks run from here on, and may do anything. The connection lasts until it is attended.
+     */
     ucp_request_finish_all(&released);
     ucp_stream_fail(conn);
 }

@@ -41,7 +41,7 @@ enum {
 typedef struct {
     uint16_t version;
     uint8_t flags;
-    int8_t write_status; /* the last refusal of a write since the previous notice */
+    int8_t write_status;  /* the last refusal of a write since the previous notice */
     uint32_t writes_done; /* PUT and non-fetching ATOMIC messages, counted from the start */
 } UCP_WIRE ucp_wire_notice_t;
 

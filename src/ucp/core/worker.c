@@ -19,20 +19,13 @@ static void ucp_handle_unknown(uct_lane_t *lane, const void *data, size_t length
 }
 
 static const uct_handler_t ucp_handlers[UCP_MSG_COUNT] = {
-    [UCP_MSG_NOTICE]    = ucp_conn_handle_notice,
-    [UCP_MSG_TAG]       = ucp_tag_handle_whole,
-    [UCP_MSG_TAG_FIRST] = ucp_tag_handle_first,
-    [UCP_MSG_TAG_RTS]   = ucp_tag_handle_rts,
-    [UCP_MSG_AM]        = ucp_am_handle_whole,
-    [UCP_MSG_AM_FIRST]  = ucp_am_handle_first,
-    [UCP_MSG_MORE]      = ucp_sink_handle_more,
-    [UCP_MSG_STREAM]    = ucp_stream_handle_data,
-    [UCP_MSG_RTR]       = ucp_rndv_handle_rtr,
-    [UCP_MSG_DATA]      = ucp_rndv_handle_data,
-    [UCP_MSG_DONE]      = ucp_rndv_handle_done,
-    [UCP_MSG_PUT]       = ucp_target_handle_put,
-    [UCP_MSG_GET]       = ucp_target_handle_get,
-    [UCP_MSG_ATOMIC]    = ucp_target_handle_atomic,
+    [UCP_MSG_NOTICE] = ucp_conn_handle_notice,  [UCP_MSG_TAG] = ucp_tag_handle_whole,
+    [UCP_MSG_TAG_FIRST] = ucp_tag_handle_first, [UCP_MSG_TAG_RTS] = ucp_tag_handle_rts,
+    [UCP_MSG_AM] = ucp_am_handle_whole,         [UCP_MSG_AM_FIRST] = ucp_am_handle_first,
+    [UCP_MSG_MORE] = ucp_sink_handle_more,      [UCP_MSG_STREAM] = ucp_stream_handle_data,
+    [UCP_MSG_RTR] = ucp_rndv_handle_rtr,        [UCP_MSG_DATA] = ucp_rndv_handle_data,
+    [UCP_MSG_DONE] = ucp_rndv_handle_done,      [UCP_MSG_PUT] = ucp_target_handle_put,
+    [UCP_MSG_GET] = ucp_target_handle_get,      [UCP_MSG_ATOMIC] = ucp_target_handle_atomic,
 };
 
 static ucs_status_t ucp_worker_open_ifaces(ucp_worker_t *worker)
@@ -85,7 +78,8 @@ ucs_status_t ucp_worker_create(ucp_context_h context, const ucp_worker_params_t 
     worker->has_client_id = params->field_mask & UCP_WORKER_PARAM_FIELD_CLIENT_ID;
     worker->client_id     = worker->has_client_id ? params->client_id : 0;
     worker->signal_fd     = -1;
-    ucp_entity_name(worker->name, ucp_field(params, UCP_WORKER_PARAM_FIELD_NAME, name, NULL), worker);
+    ucp_entity_name(worker->name, ucp_field(params, UCP_WORKER_PARAM_FIELD_NAME, name, NULL),
+                    worker);
     ucs_list_init(&worker->dirty);
     ucs_list_init(&worker->needy);
     ucs_list_init(&worker->deferred);

@@ -54,7 +54,7 @@ typedef struct ucp_worker {
     ucs_hash_t eps;   /* by peer and channel */
     ucs_hash_t peers; /* the next channel, for peers that have had more than one endpoint */
     ucs_mpool_t desc_pools[UCP_DESC_POOLS];
-    ucs_list_t held_descs;   /* in the caller's hands, or being filled */
+    ucs_list_t held_descs;    /* in the caller's hands, or being filled */
     ucs_list_t ready_streams; /* connections with unread stream data */
 
     ucp_am_handler_t *am_handlers;

@@ -50,11 +50,13 @@ ucs_status_t ucp_dt_query(ucp_datatype_t datatype, ucp_datatype_attr_t *attr)
         return UCS_OK;
     }
     if (!has_buffer && (datatype & UCP_DATATYPE_CLASS_MASK) != UCP_DATATYPE_CONTIG) {
-        ucs_error("the size of this datatype depends on a buffer: set UCP_DATATYPE_ATTR_FIELD_BUFFER");
+        ucs_error(
+            "the size of this datatype depends on a buffer: set UCP_DATATYPE_ATTR_FIELD_BUFFER");
         return UCS_ERR_INVALID_PARAM;
     }
-    ucs_status_t status = ucp_data_init(&data, has_buffer ? attr->buffer : NULL, count, &param, true);
-    attr->packed_size   = data.length;
+    ucs_status_t status =
+        ucp_data_init(&data, has_buffer ? attr->buffer : NULL, count, &param, true);
+    attr->packed_size = data.length;
     return ucp_data_finish(&data, status);
 }
 
@@ -83,7 +85,8 @@ ucs_status_t ucp_data_init_other(ucp_data_t *data, const void *buffer, size_t co
     ucp_data_init_bytes(data, NULL, 0);
     if ((param->op_attr_mask & UCP_OP_ATTR_FIELD_MEMORY_TYPE) &&
         !ucp_memory_type_is_host(param->memory_type)) {
-        ucs_error("memory type %d is not supported: copy the data to host memory", param->memory_type);
+        ucs_error("memory type %d is not supported: copy the data to host memory",
+                  param->memory_type);
         return UCS_ERR_UNSUPPORTED;
     }
     switch (datatype & UCP_DATATYPE_CLASS_MASK) {
@@ -98,8 +101,9 @@ ucs_status_t ucp_data_init_other(ucp_data_t *data, const void *buffer, size_t co
         data->kind          = UCP_DATA_GENERIC;
         data->empty_packs   = 0;
         data->generic.type  = type;
-        data->generic.state = is_send ? type->ops.start_pack(type->context, buffer, count)
-                                      : type->ops.start_unpack(type->context, (void *)buffer, count);
+        data->generic.state = is_send
+                                  ? type->ops.start_pack(type->context, buffer, count)
+                                  : type->ops.start_unpack(type->context, (void *)buffer, count);
         data->length        = type->ops.packed_size(data->generic.state);
         return UCS_OK;
     default:
@@ -144,7 +148,8 @@ size_t ucp_data_pack(void *dest, size_t length, void *arg)
     } else if (data->kind == UCP_DATA_IOV) {
         ucp_data_copy_iov(data, dest, length, true);
     } else {
-        size_t packed = data->generic.type->ops.pack(data->generic.state, data->offset, dest, length);
+        size_t packed =
+            data->generic.type->ops.pack(data->generic.state, data->offset, dest, length);
         data->empty_packs = packed == 0 ? data->empty_packs + 1 : 0;
         if (packed > length || data->empty_packs > UCP_DATA_MAX_EMPTY_PACKS) {
             ucs_error("a generic datatype's pack gave %zu bytes when asked for 1 to %zu", packed,

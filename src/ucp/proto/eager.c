@@ -5,8 +5,9 @@ ucs_status_t ucp_request_send_piece(ucp_request_t *request, uct_lane_t *lane, ui
 {
     ucp_data_t *data = &request->data;
     bool is_flat     = ucp_data_is_flat(data);
-    size_t length    = ucs_min(ucp_data_left(data), ucs_min(lane->max_message - header_length, limit));
-    uct_message_t message = {id, request->send_flags, (uint8_t)header_length, header, data, length, ucp_data_pack};
+    size_t length = ucs_min(ucp_data_left(data), ucs_min(lane->max_message - header_length, limit));
+    uct_message_t message = {id,     request->send_flags, (uint8_t)header_length, header, data,
+                             length, ucp_data_pack};
 
     if (is_flat) {
         message.payload = length > 0 ? data->buffer + data->offset : NULL;
@@ -59,7 +60,8 @@ ucs_status_ptr_t ucp_eager_send_now(ucp_ep_t *ep, uint8_t id, uint64_t header, c
 {
     ucs_status_t status = ucp_ep_open(ep);
 
-    if (status == UCS_OK && !ucp_conn_try_send(ep->conn, id, &header, sizeof(header), payload, length)) {
+    if (status == UCS_OK &&
+        !ucp_conn_try_send(ep->conn, id, &header, sizeof(header), payload, length)) {
         status = UCS_ERR_NO_RESOURCE;
     }
     ucp_worker_rouse(ep->worker);

@@ -44,9 +44,11 @@ static void ucp_rndv_take_offer(ucp_request_t *request, const ucp_wire_offer_t *
     memcpy(request->keys, offer->keys, offer->num_keys * sizeof(ucp_wire_key_t));
 }
 
-static ucs_status_t ucp_rndv_advance_zcopy(ucp_request_t *request, bool is_put, ucp_request_func_t then)
+static ucs_status_t ucp_rndv_advance_zcopy(ucp_request_t *request, bool is_put,
+                                           ucp_request_func_t then)
 {
-    ucp_zcopy_t zcopy = {request->keys, request->num_keys, ucp_rndv_config(request)->max_rndv_rails, is_put};
+    ucp_zcopy_t zcopy = {request->keys, request->num_keys, ucp_rndv_config(request)->max_rndv_rails,
+                         is_put};
     ucs_status_t status = ucp_zcopy_advance(request, &zcopy);
 
     if (status == UCS_OK) {
@@ -119,9 +121,10 @@ ucs_status_t ucp_rndv_advance_data(ucp_request_t *request)
 
     while (ucp_data_left(&request->data) > 0) {
         ucp_wire_data_t header = {request->peer_id, request->data.offset};
-        ucs_status_t status    = is_striped ? ucp_rndv_send_stripe(request, &header)
-                                            : ucp_request_send_piece(request, request->conn->lane, UCP_MSG_DATA,
-                                                                     &header, sizeof(header), SIZE_MAX);
+        ucs_status_t status =
+            is_striped ? ucp_rndv_send_stripe(request, &header)
+                       : ucp_request_send_piece(request, request->conn->lane, UCP_MSG_DATA, &header,
+                                                sizeof(header), SIZE_MAX);
         if (status != UCS_OK) {
             return status;
         }
@@ -158,7 +161,8 @@ void ucp_rndv_handle_rtr(uct_lane_t *lane, const void *data, size_t length)
     if (length >= sizeof(uint64_t) && ucp_wire_offer_is_valid(offer, length - sizeof(uint64_t))) {
         request = ucp_conn_find_request(conn, ucp_wire_word(data));
     }
-    if (request == NULL || request->state != UCP_STATE_RTS_SENT || offer->length != request->data.length) {
+    if (request == NULL || request->state != UCP_STATE_RTS_SENT ||
+        offer->length != request->data.length) {
         ucp_conn_reject_message(conn, "RTR");
         return;
     }
@@ -179,7 +183,8 @@ void ucp_rndv_handle_done(uct_lane_t *lane, const void *data, size_t length)
     ucp_request_t *request = length == sizeof(*done) ? ucp_conn_find_request(conn, done->id) : NULL;
 
     if (request == NULL || !(request->flags & UCP_REQUEST_UNACKED) || done->status > UCS_OK ||
-        done->status <= UCS_ERR_LAST || (request->state == UCP_STATE_WAIT_REPLY && done->status == UCS_OK)) {
+        done->status <= UCS_ERR_LAST ||
+        (request->state == UCP_STATE_WAIT_REPLY && done->status == UCS_OK)) {
         ucp_conn_reject_message(conn, "acknowledgement");
         return;
     }
@@ -275,7 +280,8 @@ static void ucp_rndv_end_if_full(ucp_request_t *request)
     if (ucp_data_left(&request->data) == 0) {
         request->flags &= ~UCP_REQUEST_UNACKED;
         ucp_request_drain(request, request->state,
-                          request->offer_flags & UCP_OFFER_STRIPED ? ucp_rndv_acknowledge : ucp_request_finish);
+                          request->offer_flags & UCP_OFFER_STRIPED ? ucp_rndv_acknowledge
+                                                                   : ucp_request_finish);
     }
 }
 

@@ -13,10 +13,12 @@ static unsigned ucp_zcopy_find_rails(const ucp_conn_t *conn, const ucp_zcopy_t *
     unsigned cap   = zcopy->is_put ? UCT_LANE_CAP_PUT : UCT_LANE_CAP_GET;
     unsigned count = 0;
 
-    for (unsigned k = 0; k < zcopy->num_keys && count < ucs_min(ucs_max(zcopy->max_rails, 1), UCP_MAX_RAILS); k++) {
+    for (unsigned k = 0;
+         k < zcopy->num_keys && count < ucs_min(ucs_max(zcopy->max_rails, 1), UCP_MAX_RAILS); k++) {
         for (unsigned i = 0; i < UCP_MAX_LANES; i++) {
             uct_lane_t *lane = conn->lanes[i].lane;
-            if (lane != NULL && (lane->caps & cap) && lane->peer_domain_id == zcopy->keys[k].domain_id) {
+            if (lane != NULL && (lane->caps & cap) &&
+                lane->peer_domain_id == zcopy->keys[k].domain_id) {
                 rails[count++] = (ucp_rail_t){lane, &zcopy->keys[k]};
                 break;
             }
@@ -38,13 +40,14 @@ ucs_status_t ucp_zcopy_advance(ucp_request_t *request, const ucp_zcopy_t *zcopy)
     while (count > 0 && ucp_data_left(data) > 0 && request->comp.status == UCS_OK) {
         const ucp_rail_t *rail           = &rails[request->next_lane++ % count];
         const uct_transport_t *transport = rail->lane->iface->transport;
-        size_t stripe = ucs_max(ucs_align_up(data->length / count + 1, UCS_CACHE_LINE), UCP_MIN_STRIPE);
+        size_t stripe =
+            ucs_max(ucs_align_up(data->length / count + 1, UCS_CACHE_LINE), UCP_MIN_STRIPE);
         uct_rma_t rma = {data->buffer + data->offset,
                          ucs_min(ucp_data_left(data), ucs_min(stripe, rail->lane->max_rma)),
                          {rail->key->address + data->offset, rail->key->key}};
-        ucs_status_t status = ucp_request_posted(
-            request, (zcopy->is_put ? transport->put : transport->get)(rail->lane, &rma,
-                                                                       ucp_request_post(request)));
+        ucs_status_t status =
+            ucp_request_posted(request, (zcopy->is_put ? transport->put : transport->get)(
+                                            rail->lane, &rma, ucp_request_post(request)));
         if (status == UCS_OK) {
             data->offset += rma.length;
             refused = 0;
@@ -91,13 +94,14 @@ void ucp_zcopy_lend(ucp_request_t *request, ucp_wire_offer_t *offer, unsigned ac
             continue;
         }
         if (lane->iface->transport->lend != NULL) {
-            if (lane->iface->transport->lend(lane, request->data.buffer, request->data.length, access,
-                                             &mem) != UCS_OK) {
+            if (lane->iface->transport->lend(lane, request->data.buffer, request->data.length,
+                                             access, &mem) != UCS_OK) {
                 continue;
             }
             request->lent_lanes[request->num_lent] = i;
             request->lent[request->num_lent++]     = mem;
         }
-        offer->keys[offer->num_keys++] = (ucp_wire_key_t){lane->iface->domain->id, mem->address, mem->key};
+        offer->keys[offer->num_keys++] =
+            (ucp_wire_key_t){lane->iface->domain->id, mem->address, mem->key};
     }
 }

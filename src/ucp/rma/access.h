@@ -26,7 +26,8 @@ UCS_INLINE uint64_t ucp_access_operand(const void *source, size_t size)
     uint64_t wide;
     uint32_t narrow;
 
-    return size == 8 ? (__builtin_memcpy(&wide, source, 8), wide) : (__builtin_memcpy(&narrow, source, 4), narrow);
+    return size == 8 ? (__builtin_memcpy(&wide, source, 8), wide)
+                     : (__builtin_memcpy(&narrow, source, 4), narrow);
 }
 
 #define UCP_ACCESS_ATOMIC(name, type) \
@@ -34,12 +35,18 @@ UCS_INLINE uint64_t ucp_access_operand(const void *source, size_t size)
     { \
         __typeof__(value) *word = address; \
         switch (op) { \
-        case UCP_ATOMIC_OP_ADD: return __atomic_fetch_add(word, value, __ATOMIC_SEQ_CST); \
-        case UCP_ATOMIC_OP_SWAP: return __atomic_exchange_n(word, value, __ATOMIC_SEQ_CST); \
-        case UCP_ATOMIC_OP_CSWAP: return __sync_val_compare_and_swap(word, compare, value); \
-        case UCP_ATOMIC_OP_AND: return __atomic_fetch_and(word, value, __ATOMIC_SEQ_CST); \
-        case UCP_ATOMIC_OP_OR: return __atomic_fetch_or(word, value, __ATOMIC_SEQ_CST); \
-        default: return __atomic_fetch_xor(word, value, __ATOMIC_SEQ_CST); \
+        case UCP_ATOMIC_OP_ADD: \
+            return __atomic_fetch_add(word, value, __ATOMIC_SEQ_CST); \
+        case UCP_ATOMIC_OP_SWAP: \
+            return __atomic_exchange_n(word, value, __ATOMIC_SEQ_CST); \
+        case UCP_ATOMIC_OP_CSWAP: \
+            return __sync_val_compare_and_swap(word, compare, value); \
+        case UCP_ATOMIC_OP_AND: \
+            return __atomic_fetch_and(word, value, __ATOMIC_SEQ_CST); \
+        case UCP_ATOMIC_OP_OR: \
+            return __atomic_fetch_or(word, value, __ATOMIC_SEQ_CST); \
+        default: \
+            return __atomic_fetch_xor(word, value, __ATOMIC_SEQ_CST); \
         } \
     }
 
@@ -47,7 +54,8 @@ UCP_ACCESS_ATOMIC(ucp_access_atomic32, uint32_t)
 UCP_ACCESS_ATOMIC(ucp_access_atomic64, uint64_t)
 
 /* Returns the old value. */
-UCS_INLINE uint64_t ucp_access_atomic(void *address, size_t size, unsigned op, uint64_t value, uint64_t compare)
+UCS_INLINE uint64_t ucp_access_atomic(void *address, size_t size, unsigned op, uint64_t value,
+                                      uint64_t compare)
 {
     return size == 8 ? ucp_access_atomic64(address, op, value, compare)
                      : ucp_access_atomic32(address, op, (uint32_t)value, (uint32_t)compare);

@@ -47,8 +47,9 @@ void ucp_flush_progress(ucp_conn_t *conn)
             marker->flush.has_target = true;
             marker->flush.writes     = conn->writes_sent;
         }
-        if (conn->status == UCS_OK ? !ucp_conn_has_acked(conn, marker->flush.writes) || !ucp_conn_is_settled(conn)
-                                   : !ucp_conn_is_dead(conn)) {
+        if (conn->status == UCS_OK
+                ? !ucp_conn_has_acked(conn, marker->flush.writes) || !ucp_conn_is_settled(conn)
+                : !ucp_conn_is_dead(conn)) {
             return;
         }
         marker->result = ucp_flush_result(conn, marker->flush.is_for_worker);
@@ -74,7 +75,8 @@ static void ucp_flush_add_marker(ucp_conn_t *conn, ucp_request_t *marker, bool i
     ucp_conn_need_attention(conn);
 }
 
-static UCS_NOINLINE ucs_status_ptr_t ucp_ep_flush_slow(ucp_ep_t *ep, const ucp_request_param_t *param,
+static UCS_NOINLINE ucs_status_ptr_t ucp_ep_flush_slow(ucp_ep_t *ep,
+                                                       const ucp_request_param_t *param,
                                                        ucp_request_style_t style)
 {
     UCP_WORKER_GUARD(ep->worker);
@@ -98,7 +100,8 @@ static UCS_NOINLINE ucs_status_ptr_t ucp_ep_flush_slow(ucp_ep_t *ep, const ucp_r
 ucs_status_ptr_t ucp_ep_flush_nbx(ucp_ep_h ep, const ucp_request_param_t *param)
 {
     ucs_full_fence();
-    if (!ep->worker->is_locking && !ep->conn->is_dirty && !(param->op_attr_mask & UCP_OP_ATTR_FLAG_NO_IMM_CMPL)) {
+    if (!ep->worker->is_locking && !ep->conn->is_dirty &&
+        !(param->op_attr_mask & UCP_OP_ATTR_FLAG_NO_IMM_CMPL)) {
         return ucp_param_result(param, UCS_OK);
     }
     return ucp_ep_flush_slow(ep, param, UCP_STYLE_SEND);
@@ -141,7 +144,8 @@ static ucs_status_t ucp_flush_add_child(ucp_conn_t *conn, ucp_request_t *parent)
     return UCS_OK;
 }
 
-static UCS_NOINLINE ucs_status_ptr_t ucp_worker_flush_slow(ucp_worker_t *worker, const ucp_request_param_t *param,
+static UCS_NOINLINE ucs_status_ptr_t ucp_worker_flush_slow(ucp_worker_t *worker,
+                                                           const ucp_request_param_t *param,
                                                            ucp_request_style_t style)
 {
     UCP_WORKER_GUARD(worker);

@@ -27,12 +27,14 @@ static ucs_status_t ucp_mem_allocate(ucp_mem_t *mem, void *fixed)
 {
     uct_domain_t *domain = ucp_context_sharing_domain(mem->context);
     size_t size          = ucs_align_up(mem->region.length, ucs_page_size());
-    void *address = domain == NULL ? NULL : domain->transport->mem_alloc(domain, fixed, size, &mem->shared_key);
+    void *address =
+        domain == NULL ? NULL : domain->transport->mem_alloc(domain, fixed, size, &mem->shared_key);
 
     if (address != NULL) {
         mem->allocator = domain;
     } else if ((address = mmap(fixed, size, PROT_READ | PROT_WRITE,
-                               MAP_PRIVATE | MAP_ANONYMOUS | (fixed != NULL ? MAP_FIXED : 0), -1, 0)) == MAP_FAILED) {
+                               MAP_PRIVATE | MAP_ANONYMOUS | (fixed != NULL ? MAP_FIXED : 0), -1,
+                               0)) == MAP_FAILED) {
         return ucs_errno_status("allocating %zu bytes", size);
     }
     mem->allocated      = size;
@@ -46,22 +48,25 @@ static void ucp_mem_register(ucp_mem_t *mem)
     unsigned access = (mem->region.prot & UCP_MEM_MAP_PROT_REMOTE_READ ? UCT_ACCESS_READ : 0) |
                       (mem->region.prot & UCP_MEM_MAP_PROT_REMOTE_WRITE ? UCT_ACCESS_WRITE : 0);
 
-    for (unsigned i = 0; i < mem->context->domains.count && access != 0 && mem->region.length > 0; i++) {
+    for (unsigned i = 0; i < mem->context->domains.count && access != 0 && mem->region.length > 0;
+         i++) {
         uct_domain_t *domain = mem->context->domains.domains[i];
         if (domain->transport->mem_reg != NULL &&
-            domain->transport->mem_reg(domain, (void *)mem->region.address, mem->region.length, access,
-                                       &mem->registrations[i]) != UCS_OK) {
+            domain->transport->mem_reg(domain, (void *)mem->region.address, mem->region.length,
+                                       access, &mem->registrations[i]) != UCS_OK) {
             mem->registrations[i] = NULL;
         }
     }
 }
 
-static ucs_status_t ucp_mem_check_params(const ucp_mem_map_params_t *params, unsigned flags, const void *address)
+static ucs_status_t ucp_mem_check_params(const ucp_mem_map_params_t *params, unsigned flags,
+                                         const void *address)
 {
     if ((params->field_mask & UCP_MEM_MAP_PARAM_FIELD_EXPORTED_MEMH_BUFFER) ||
         !ucp_memory_type_is_host(ucp_field(params, UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE, memory_type,
                                            UCS_MEMORY_TYPE_HOST))) {
-        ucs_error("only this process's host memory can be mapped: no device memory or exported handle");
+        ucs_error(
+            "only this process's host memory can be mapped: no device memory or exported handle");
         return UCS_ERR_UNSUPPORTED;
     }
     if (!(params->field_mask & UCP_MEM_MAP_PARAM_FIELD_LENGTH) || params->length > PTRDIFF_MAX) {
@@ -77,7 +82,8 @@ static ucs_status_t ucp_mem_check_params(const ucp_mem_map_params_t *params, uns
     return UCS_ERR_INVALID_PARAM;
 }
 
-ucs_status_t ucp_mem_map(ucp_context_h context, const ucp_mem_map_params_t *params, ucp_mem_h *memh_p)
+ucs_status_t ucp_mem_map(ucp_context_h context, const ucp_mem_map_params_t *params,
+                         ucp_mem_h *memh_p)
 {
     unsigned flags      = ucp_field(params, UCP_MEM_MAP_PARAM_FIELD_FLAGS, flags, 0);
     void *address       = ucp_field(params, UCP_MEM_MAP_PARAM_FIELD_ADDRESS, address, NULL);
@@ -91,8 +97,9 @@ ucs_status_t ucp_mem_map(ucp_context_h context, const ucp_mem_map_params_t *para
         return UCS_ERR_NO_MEMORY;
     }
     mem->context = context;
-    mem->region  = (ucp_region_t){ucs_random(), (uintptr_t)address, params->length,
-                                  ucp_field(params, UCP_MEM_MAP_PARAM_FIELD_PROT, prot, UCP_PROT_ALL)};
+    mem->region =
+        (ucp_region_t){ucs_random(), (uintptr_t)address, params->length,
+                       ucp_field(params, UCP_MEM_MAP_PARAM_FIELD_PROT, prot, UCP_PROT_ALL)};
     if ((flags & UCP_MEM_MAP_ALLOCATE) && params->length > 0 &&
         (status = ucp_mem_allocate(mem, flags & UCP_MEM_MAP_FIXED ? address : NULL)) != UCS_OK) {
         free(mem);
@@ -156,10 +163,12 @@ ucs_status_t ucp_region_check(ucp_worker_t *worker, uint64_t token, uint64_t add
     ucp_region_t *region   = &worker->last_region;
 
     if (ucs_unlikely(region->token != token ||
-                     worker->last_region_unmaps != __atomic_load_n(&context->unmaps, __ATOMIC_ACQUIRE))) {
+                     worker->last_region_unmaps !=
+                         __atomic_load_n(&context->unmaps, __ATOMIC_ACQUIRE))) {
         pthread_mutex_lock(&context->regions_lock);
         ucs_hash_node_t *node = ucs_hash_find(&context->regions, token);
-        *region = node == NULL ? (ucp_region_t){0} : ucs_container_of(node, ucp_mem_t, node)->region;
+        *region =
+            node == NULL ? (ucp_region_t){0} : ucs_container_of(node, ucp_mem_t, node)->region;
         worker->last_region_unmaps = context->unmaps;
         pthread_mutex_unlock(&context->regions_lock);
     }
@@ -192,8 +201,10 @@ ucs_status_t ucp_mem_advise(ucp_context_h context, ucp_mem_h memh, ucp_mem_advis
                             UCP_MEM_ADVISE_PARAM_FIELD_ADVICE;
 
     if ((~params->field_mask & needed) || params->advice > UCP_MADV_WILLNEED ||
-        !ucs_range_contains(memh->region.address, memh->region.length, (uintptr_t)params->address, params->length)) {
-        ucs_error("ucp_mem_advise needs a known advice, and an address and a length inside the region");
+        !ucs_range_contains(memh->region.address, memh->region.length, (uintptr_t)params->address,
+                            params->length)) {
+        ucs_error(
+            "ucp_mem_advise needs a known advice, and an address and a length inside the region");
         return UCS_ERR_INVALID_PARAM;
     }
     uintptr_t start = ucs_align_down((uintptr_t)params->address, ucs_page_size());

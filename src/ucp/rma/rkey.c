@@ -23,11 +23,12 @@ typedef struct {
     ucp_wire_key_t keys[];
 } UCP_WIRE ucp_rkey_body_t;
 
-static const ucp_seal_kind_t ucp_rkey_kind = {
-    "LWrk", "remote key", sizeof(ucp_rkey_body_t),
-    sizeof(ucp_rkey_body_t) + UCP_RKEY_MAX_KEYS * sizeof(ucp_wire_key_t)};
+static const ucp_seal_kind_t ucp_rkey_kind = {"LWrk", "remote key", sizeof(ucp_rkey_body_t),
+                                              sizeof(ucp_rkey_body_t) +
+                                                  UCP_RKEY_MAX_KEYS * sizeof(ucp_wire_key_t)};
 
-ucs_status_t ucp_rkey_pack(ucp_context_h context, ucp_mem_h memh, void **rkey_buffer_p, size_t *size_p)
+ucs_status_t ucp_rkey_pack(ucp_context_h context, ucp_mem_h memh, void **rkey_buffer_p,
+                           size_t *size_p)
 {
     const uct_domain_list_t *domains = &memh->context->domains;
     ucp_seal_t *seal                 = malloc(sizeof(*seal) + ucp_rkey_kind.max_length);
@@ -37,9 +38,11 @@ ucs_status_t ucp_rkey_pack(ucp_context_h context, ucp_mem_h memh, void **rkey_bu
         return UCS_ERR_NO_MEMORY;
     }
     ucp_rkey_body_t *body = (ucp_rkey_body_t *)(seal + 1);
-    *body = (ucp_rkey_body_t){memh->context->id, memh->allocator != NULL ? ucs_host_id() : 0,
-                              memh->region.token, memh->region.address, memh->region.length,
-                              {memh->shared_key.words[0], memh->shared_key.words[1]}, (uint16_t)memh->region.prot};
+    *body                 = (ucp_rkey_body_t){
+                        memh->context->id,          memh->allocator != NULL ? ucs_host_id() : 0,
+                        memh->region.token,         memh->region.address,
+                        memh->region.length,        {memh->shared_key.words[0], memh->shared_key.words[1]},
+                        (uint16_t)memh->region.prot};
     for (unsigned i = 0; i < domains->count && count < UCP_RKEY_MAX_KEYS; i++) {
         const uct_domain_t *domain = domains->domains[i];
         const uct_mem_t *mem       = memh->registrations[i];
@@ -96,7 +99,8 @@ static void ucp_rkey_find_memory(ucp_rkey_t *rkey, const ucp_ep_t *ep, const ucp
     if (body->context_id == context->id && ep->peer_id == ep->worker->uct.id) {
         rkey->local = (char *)body->address;
     } else if (domain != NULL && body->host_id == ucs_host_id() && ucp_ep_is_local(ep)) {
-        rkey->local = domain->transport->mem_attach(domain, &key, ucs_align_up(body->length, ucs_page_size()));
+        rkey->local       = domain->transport->mem_attach(domain, &key,
+                                                          ucs_align_up(body->length, ucs_page_size()));
         rkey->is_attached = rkey->local != NULL;
     }
     if (rkey->local != NULL) {
@@ -114,8 +118,8 @@ ucs_status_t ucp_ep_rkey_unpack(ucp_ep_h ep, const void *rkey_buffer, ucp_rkey_h
         return status;
     }
     const ucp_rkey_body_t *body = (const ucp_rkey_body_t *)(seal + 1);
-    unsigned count              = (unsigned)((seal->length - sizeof(*body)) / sizeof(ucp_wire_key_t));
-    ucp_rkey_t *rkey            = calloc(1, sizeof(*rkey) + count * sizeof(ucp_wire_key_t));
+    unsigned count   = (unsigned)((seal->length - sizeof(*body)) / sizeof(ucp_wire_key_t));
+    ucp_rkey_t *rkey = calloc(1, sizeof(*rkey) + count * sizeof(ucp_wire_key_t));
     if (rkey == NULL) {
         return UCS_ERR_NO_MEMORY;
     }
@@ -152,9 +156,11 @@ ucs_status_t ucp_rkey_compare(ucp_worker_h worker, ucp_rkey_h rkey1, ucp_rkey_h 
                               const ucp_rkey_compare_params_t *params, int *result)
 {
     if (params == NULL || params->field_mask != 0 || result == NULL) {
-        ucs_error("ucp_rkey_compare needs a place for its result, and parameters with no field set");
+        ucs_error(
+            "ucp_rkey_compare needs a place for its result, and parameters with no field set");
         return UCS_ERR_INVALID_PARAM;
     }
-    *result = (rkey1->region.token > rkey2->region.token) - (rkey1->region.token < rkey2->region.token);
+    *result =
+        (rkey1->region.token > rkey2->region.token) - (rkey1->region.token < rkey2->region.token);
     return UCS_OK;
 }

@@ -24,7 +24,8 @@ typedef enum {
 UCS_INLINE bool ucp_rma_is_direct(const ucp_ep_t *ep, const ucp_rkey_t *rkey, uint64_t extent,
                                   uint64_t address, size_t length)
 {
-    return !ep->worker->is_locking && !ep->conn->is_dirty && address - rkey->region.address < extent &&
+    return !ep->worker->is_locking && !ep->conn->is_dirty &&
+           address - rkey->region.address < extent &&
            length <= extent - (address - rkey->region.address);
 }
 
@@ -60,8 +61,8 @@ static ucs_status_t ucp_rma_send_put(ucp_request_t *request)
     while (ucp_data_left(&request->data) > 0) {
         ucp_wire_target_t target = request->rma.wire.target;
         target.address += request->data.offset;
-        ucs_status_t status = ucp_request_send_piece(request, request->conn->lane, UCP_MSG_PUT, &target,
-                                                     sizeof(target), UCP_PUT_PIECE);
+        ucs_status_t status = ucp_request_send_piece(request, request->conn->lane, UCP_MSG_PUT,
+                                                     &target, sizeof(target), UCP_PUT_PIECE);
         if (status != UCS_OK) {
             return status;
         }
@@ -85,8 +86,9 @@ static ucs_status_t ucp_rma_advance_by_message(ucp_request_t *request)
     ucp_wire_get_t get   = {request->rma.wire.target, request->id, request->data.length};
     request->rma.wire.id = request->id;
     ucs_status_t status  = kind == UCP_RMA_GET
-        ? ucp_conn_send(conn, UCP_MSG_GET, &get, sizeof(get), NULL, 0)
-        : ucp_conn_send(conn, UCP_MSG_ATOMIC, &request->rma.wire, sizeof(request->rma.wire), NULL, 0);
+                               ? ucp_conn_send(conn, UCP_MSG_GET, &get, sizeof(get), NULL, 0)
+                               : ucp_conn_send(conn, UCP_MSG_ATOMIC, &request->rma.wire,
+                                               sizeof(request->rma.wire), NULL, 0);
     if (status == UCS_OK && kind == UCP_RMA_POST) {
         conn->writes_sent++;
         ucp_request_finish(request);
@@ -108,11 +110,13 @@ static void ucp_rma_on_zcopied(ucp_request_t *request)
 
 static ucs_status_t ucp_rma_advance_zcopy(ucp_request_t *request)
 {
-    ucp_zcopy_t zcopy = {request->rma.keys, request->rma.num_keys, UCP_RMA_RAILS, request->rma.kind == UCP_RMA_PUT};
+    ucp_zcopy_t zcopy   = {request->rma.keys, request->rma.num_keys, UCP_RMA_RAILS,
+                           request->rma.kind == UCP_RMA_PUT};
     ucs_status_t status = ucp_zcopy_advance(request, &zcopy);
 
     if (status == UCS_OK) {
-        ucp_request_drain(request, zcopy.is_put ? UCP_STATE_PUTTING : UCP_STATE_GETTING, ucp_rma_on_zcopied);
+        ucp_request_drain(request, zcopy.is_put ? UCP_STATE_PUTTING : UCP_STATE_GETTING,
+                          ucp_rma_on_zcopied);
     }
     return status;
 }
@@ -120,7 +124,8 @@ static ucs_status_t ucp_rma_advance_zcopy(ucp_request_t *request)
 /* Keeps the keys that the lanes can use, since the caller may destroy the rkey before they do. */
 static void ucp_rma_choose_keys(ucp_request_t *request, ucp_conn_t *conn, const ucp_rkey_t *rkey)
 {
-    uint64_t wanted = ucs_min(ucs_max(conn->worker->context->config.max_rma_rails, 1), UCP_RMA_RAILS);
+    uint64_t wanted =
+        ucs_min(ucs_max(conn->worker->context->config.max_rma_rails, 1), UCP_RMA_RAILS);
 
     if (wanted > 1 && !conn->has_rails) {
         ucp_conn_open_rails(conn);
@@ -128,7 +133,8 @@ static void ucp_rma_choose_keys(ucp_request_t *request, ucp_conn_t *conn, const 
     for (unsigned k = 0; k < rkey->num_keys && request->rma.num_keys < wanted; k++) {
         for (unsigned i = 0; i < UCP_MAX_LANES; i++) {
             const uct_lane_t *lane = conn->lanes[i].lane;
-            if (lane != NULL && lane->caps != 0 && lane->peer_domain_id == rkey->keys[k].domain_id) {
+            if (lane != NULL && lane->caps != 0 &&
+                lane->peer_domain_id == rkey->keys[k].domain_id) {
                 ucp_wire_key_t *key = &request->rma.keys[request->rma.num_keys++];
                 *key                = rkey->keys[k];
                 key->address += request->rma.wire.target.address - rkey->region.address;
@@ -153,21 +159,24 @@ static ucs_status_t ucp_rma_advance(ucp_request_t *request)
         return UCS_OK;
     }
     conn->counts[by_message ? UCP_COUNT_RMA_MESSAGE : UCP_COUNT_RMA_ZCOPY]++;
-    request->advance  = by_message ? ucp_rma_advance_by_message : ucp_rma_advance_zcopy;
+    request->advance = by_message ? ucp_rma_advance_by_message : ucp_rma_advance_zcopy;
     return request->advance(request);
 }
 
-static ucs_status_t ucp_rma_check(const ucp_rkey_t *rkey, ucp_rma_kind_t kind, uint64_t address, size_t length)
+static ucs_status_t ucp_rma_check(const ucp_rkey_t *rkey, ucp_rma_kind_t kind, uint64_t address,
+                                  size_t length)
 {
-    unsigned prot = (kind != UCP_RMA_GET ? UCP_MEM_MAP_PROT_REMOTE_WRITE : 0) |
-                    (kind == UCP_RMA_GET || kind == UCP_RMA_FETCH ? UCP_MEM_MAP_PROT_REMOTE_READ : 0);
+    unsigned prot =
+        (kind != UCP_RMA_GET ? UCP_MEM_MAP_PROT_REMOTE_WRITE : 0) |
+        (kind == UCP_RMA_GET || kind == UCP_RMA_FETCH ? UCP_MEM_MAP_PROT_REMOTE_READ : 0);
 
     if (rkey == NULL) {
         ucs_error("a one-sided operation needs a key from ucp_ep_rkey_unpack");
         return UCS_ERR_INVALID_PARAM;
     }
     if (!ucs_range_contains(rkey->region.address, rkey->region.length, address, length)) {
-        ucs_error("%zu bytes at 0x%" PRIx64 " are outside the key's %" PRIu64 " bytes at 0x%" PRIx64,
+        ucs_error("%zu bytes at 0x%" PRIx64 " are outside the key's %" PRIu64
+                  " bytes at 0x%" PRIx64,
                   length, address, rkey->region.length, rkey->region.address);
         return UCS_ERR_INVALID_ADDR;
     }
@@ -180,7 +189,8 @@ static ucs_status_t ucp_rma_check(const ucp_rkey_t *rkey, ucp_rma_kind_t kind, u
 
 /* `wire` has all but the token. The caller holds the lock. */
 static ucs_status_ptr_t ucp_rma_start(ucp_request_t *request, ucp_ep_t *ep, const ucp_rkey_t *rkey,
-                                      ucp_rma_kind_t kind, const ucp_wire_atomic_t *wire, uint32_t mask)
+                                      ucp_rma_kind_t kind, const ucp_wire_atomic_t *wire,
+                                      uint32_t mask)
 {
     size_t length    = kind >= UCP_RMA_POST ? wire->size : request->data.length;
     ucp_conn_t *conn = ep->conn;
@@ -202,8 +212,9 @@ static ucs_status_ptr_t ucp_rma_start(ucp_request_t *request, ucp_ep_t *ep, cons
     if (rkey->local != NULL && conn->is_dirty) {
         ucp_conn_try_clean(conn);
     }
-    if (rkey->local != NULL && (!conn->is_dirty || (conn->status == UCS_OK &&
-                                ucp_fence_allows(conn, NULL, request->rma.epoch, false)))) {
+    if (rkey->local != NULL &&
+        (!conn->is_dirty ||
+         (conn->status == UCS_OK && ucp_fence_allows(conn, NULL, request->rma.epoch, false)))) {
         ucp_rma_run_directly(request);
         ucp_request_complete(request, UCS_OK);
         return ucp_request_return(request, mask);
@@ -243,16 +254,16 @@ static bool ucp_rma_try_write(ucp_ep_t *ep, uint8_t id, const void *header, size
     return true;
 }
 
-static UCS_NOINLINE ucs_status_ptr_t ucp_rma_transfer(ucp_ep_t *ep, const void *buffer, size_t count,
-                                                      uint64_t address, const ucp_rkey_t *rkey,
-                                                      const ucp_request_param_t *param,
-                                                      ucp_request_style_t style, ucp_rma_kind_t kind)
+static UCS_NOINLINE ucs_status_ptr_t ucp_rma_transfer(
+    ucp_ep_t *ep, const void *buffer, size_t count, uint64_t address, const ucp_rkey_t *rkey,
+    const ucp_request_param_t *param, ucp_request_style_t style, ucp_rma_kind_t kind)
 {
     ucp_wire_atomic_t wire = {.target = {rkey != NULL ? rkey->region.token : 0, address}};
     size_t length;
 
     UCP_WORKER_GUARD(ep->worker);
-    if (param->op_attr_mask & (UCP_OP_ATTR_FIELD_REMOTE_DATATYPE | UCP_OP_ATTR_FIELD_REMOTE | UCP_OP_ATTR_FIELD_REMOTE_COUNT)) {
+    if (param->op_attr_mask & (UCP_OP_ATTR_FIELD_REMOTE_DATATYPE | UCP_OP_ATTR_FIELD_REMOTE |
+                               UCP_OP_ATTR_FIELD_REMOTE_COUNT)) {
         ucs_error("a remote datatype is not supported: use one operation for each remote range");
         return ucp_param_result(param, UCS_ERR_UNSUPPORTED);
     }
@@ -264,8 +275,11 @@ static UCS_NOINLINE ucs_status_ptr_t ucp_rma_transfer(ucp_ep_t *ep, const void *
         ucp_rma_try_write(ep, UCP_MSG_PUT, &wire.target, sizeof(wire.target), buffer, length)) {
         return ucp_param_result(param, UCS_OK);
     }
-    ucp_request_t *request = ucp_request_prepare(ep->worker, buffer, count, param, style, kind == UCP_RMA_PUT);
-    return UCS_PTR_IS_ERR(request) ? request : ucp_rma_start(request, ep, rkey, kind, &wire, param->op_attr_mask);
+    ucp_request_t *request =
+        ucp_request_prepare(ep->worker, buffer, count, param, style, kind == UCP_RMA_PUT);
+    return UCS_PTR_IS_ERR(request)
+               ? request
+               : ucp_rma_start(request, ep, rkey, kind, &wire, param->op_attr_mask);
 }
 
 UCS_INLINE ucs_status_ptr_t ucp_rma_transfer_inline(ucp_ep_t *ep, void *buffer, size_t count,
@@ -278,7 +292,8 @@ UCS_INLINE ucs_status_ptr_t ucp_rma_transfer_inline(ucp_ep_t *ep, void *buffer, 
 
     if (ucs_unlikely(rkey == NULL || (param->op_attr_mask & UCP_OP_ATTR_FIELD_REMOTE) ||
                      !ucp_param_allows_shortcut(param, count, &length) ||
-                     !ucp_rma_is_direct(ep, rkey, is_put ? rkey->writable : rkey->readable, address, length))) {
+                     !ucp_rma_is_direct(ep, rkey, is_put ? rkey->writable : rkey->readable, address,
+                                        length))) {
         return ucp_rma_transfer(ep, buffer, count, address, rkey, param, style, kind);
     }
     char *local = ucp_rma_local(rkey, address);
@@ -289,13 +304,15 @@ UCS_INLINE ucs_status_ptr_t ucp_rma_transfer_inline(ucp_ep_t *ep, void *buffer, 
 ucs_status_ptr_t ucp_put_nbx(ucp_ep_h ep, const void *buffer, size_t count, uint64_t remote_addr,
                              ucp_rkey_h rkey, const ucp_request_param_t *param)
 {
-    return ucp_rma_transfer_inline(ep, (void *)buffer, count, remote_addr, rkey, param, UCP_STYLE_SEND, UCP_RMA_PUT);
+    return ucp_rma_transfer_inline(ep, (void *)buffer, count, remote_addr, rkey, param,
+                                   UCP_STYLE_SEND, UCP_RMA_PUT);
 }
 
 ucs_status_ptr_t ucp_get_nbx(ucp_ep_h ep, void *buffer, size_t count, uint64_t remote_addr,
                              ucp_rkey_h rkey, const ucp_request_param_t *param)
 {
-    return ucp_rma_transfer_inline(ep, buffer, count, remote_addr, rkey, param, UCP_STYLE_SEND, UCP_RMA_GET);
+    return ucp_rma_transfer_inline(ep, buffer, count, remote_addr, rkey, param, UCP_STYLE_SEND,
+                                   UCP_RMA_GET);
 }
 
 ucs_status_ptr_t ucp_put_nb(ucp_ep_h ep, const void *buffer, size_t length, uint64_t remote_addr,
@@ -304,7 +321,8 @@ ucs_status_ptr_t ucp_put_nb(ucp_ep_h ep, const void *buffer, size_t length, uint
     ucp_request_param_t param;
 
     ucp_param_init_old(&param, ucp_dt_make_contig(1), (ucp_callback_t){.send_nb = cb}, 0);
-    return ucp_rma_transfer_inline(ep, (void *)buffer, length, remote_addr, rkey, &param, UCP_STYLE_SEND_NB, UCP_RMA_PUT);
+    return ucp_rma_transfer_inline(ep, (void *)buffer, length, remote_addr, rkey, &param,
+                                   UCP_STYLE_SEND_NB, UCP_RMA_PUT);
 }
 
 ucs_status_ptr_t ucp_get_nb(ucp_ep_h ep, void *buffer, size_t length, uint64_t remote_addr,
@@ -313,43 +331,54 @@ ucs_status_ptr_t ucp_get_nb(ucp_ep_h ep, void *buffer, size_t length, uint64_t r
     ucp_request_param_t param;
 
     ucp_param_init_old(&param, ucp_dt_make_contig(1), (ucp_callback_t){.send_nb = cb}, 0);
-    return ucp_rma_transfer_inline(ep, buffer, length, remote_addr, rkey, &param, UCP_STYLE_SEND_NB, UCP_RMA_GET);
+    return ucp_rma_transfer_inline(ep, buffer, length, remote_addr, rkey, &param, UCP_STYLE_SEND_NB,
+                                   UCP_RMA_GET);
 }
 
 /* A compare-and-swap has its new value in the reply buffer, and the operand is what it expects. */
-UCS_INLINE ucp_wire_atomic_t ucp_atomic_wire(ucp_atomic_op_t op, const void *operand, const void *reply,
-                                             size_t size, uint64_t address)
+UCS_INLINE ucp_wire_atomic_t ucp_atomic_wire(ucp_atomic_op_t op, const void *operand,
+                                             const void *reply, size_t size, uint64_t address)
 {
     uint64_t value = ucp_access_operand(operand, size);
 
-    return (ucp_wire_atomic_t){{0, address}, 0, op == UCP_ATOMIC_OP_CSWAP ? ucp_access_operand(reply, size) : value,
-                               value, (uint8_t)op, (uint8_t)size};
+    return (ucp_wire_atomic_t){{0, address},
+                               0,
+                               op == UCP_ATOMIC_OP_CSWAP ? ucp_access_operand(reply, size) : value,
+                               value,
+                               (uint8_t)op,
+                               (uint8_t)size};
 }
 
-static UCS_NOINLINE ucs_status_ptr_t ucp_atomic_start(ucp_ep_t *ep, const ucp_wire_atomic_t *operation,
+static UCS_NOINLINE ucs_status_ptr_t ucp_atomic_start(ucp_ep_t *ep,
+                                                      const ucp_wire_atomic_t *operation,
                                                       void *reply, const ucp_rkey_t *rkey,
-                                                      const ucp_request_param_t *param, ucp_request_style_t style)
+                                                      const ucp_request_param_t *param,
+                                                      ucp_request_style_t style)
 {
     ucp_wire_atomic_t wire = *operation;
     bool is_quiet          = reply == NULL && !(param->op_attr_mask & UCP_OP_ATTR_FLAG_NO_IMM_CMPL);
 
     UCP_WORKER_GUARD(ep->worker);
-    ucs_status_t status = ucp_rma_check(rkey, reply == NULL ? UCP_RMA_POST : UCP_RMA_FETCH, wire.target.address, wire.size);
+    ucs_status_t status = ucp_rma_check(rkey, reply == NULL ? UCP_RMA_POST : UCP_RMA_FETCH,
+                                        wire.target.address, wire.size);
     if (status != UCS_OK) {
         return ucp_param_result(param, status);
     }
     wire.target.token = rkey->region.token;
-    if (is_quiet && rkey->local == NULL && ucp_rma_try_write(ep, UCP_MSG_ATOMIC, &wire, sizeof(wire), NULL, 0)) {
+    if (is_quiet && rkey->local == NULL &&
+        ucp_rma_try_write(ep, UCP_MSG_ATOMIC, &wire, sizeof(wire), NULL, 0)) {
         return ucp_param_result(param, UCS_OK);
     }
     /* The operand has been copied, so the caller has nothing to wait for but a flush. */
-    ucp_request_t *request = ucp_request_get(ep->worker, is_quiet ? &(ucp_request_param_t){0} : param, style);
+    ucp_request_t *request =
+        ucp_request_get(ep->worker, is_quiet ? &(ucp_request_param_t){0} : param, style);
     if (request == NULL) {
         return UCS_STATUS_PTR(UCS_ERR_NO_MEMORY);
     }
     ucp_data_init_bytes(&request->data, reply, reply != NULL ? wire.size : 0);
-    ucs_status_ptr_t result = ucp_rma_start(request, ep, rkey, reply == NULL ? UCP_RMA_POST : UCP_RMA_FETCH,
-                                            &wire, param->op_attr_mask);
+    ucs_status_ptr_t result =
+        ucp_rma_start(request, ep, rkey, reply == NULL ? UCP_RMA_POST : UCP_RMA_FETCH, &wire,
+                      param->op_attr_mask);
     if (is_quiet && UCS_PTR_IS_PTR(result)) {
         request->flags |= UCP_REQUEST_RELEASED;
         result = NULL;
@@ -359,22 +388,26 @@ static UCS_NOINLINE ucs_status_ptr_t ucp_atomic_start(ucp_ep_t *ep, const ucp_wi
 
 UCS_INLINE ucs_status_ptr_t ucp_atomic_inline(ucp_ep_t *ep, ucp_atomic_op_t op, const void *operand,
                                               void *reply, size_t size, uint64_t address,
-                                              const ucp_rkey_t *rkey, const ucp_request_param_t *param,
+                                              const ucp_rkey_t *rkey,
+                                              const ucp_request_param_t *param,
                                               ucp_request_style_t style)
 {
     if (ucs_unlikely(!ucp_access_atomic_is_valid(address, size, op) ||
                      (reply == NULL && (op == UCP_ATOMIC_OP_SWAP || op == UCP_ATOMIC_OP_CSWAP)))) {
-        ucs_error("an atomic operation needs a known opcode, one aligned element of 4 or 8 bytes as "
-                  "its datatype, and a reply buffer if it swaps");
+        ucs_error(
+            "an atomic operation needs a known opcode, one aligned element of 4 or 8 bytes as "
+            "its datatype, and a reply buffer if it swaps");
         return ucp_param_result(param, UCS_ERR_INVALID_PARAM);
     }
-    if (ucs_unlikely(rkey == NULL || (param->op_attr_mask & UCP_OP_ATTR_FLAG_NO_IMM_CMPL) ||
-                     !ucp_rma_is_direct(ep, rkey, rkey->writable & rkey->readable, address, size))) {
+    if (ucs_unlikely(
+            rkey == NULL || (param->op_attr_mask & UCP_OP_ATTR_FLAG_NO_IMM_CMPL) ||
+            !ucp_rma_is_direct(ep, rkey, rkey->writable & rkey->readable, address, size))) {
         ucp_wire_atomic_t wire = ucp_atomic_wire(op, operand, reply, size, address);
         return ucp_atomic_start(ep, &wire, reply, rkey, param, style);
     }
     ucp_wire_atomic_t wire = ucp_atomic_wire(op, operand, reply, size, address);
-    uint64_t old = ucp_access_atomic(ucp_rma_local(rkey, address), size, op, wire.value, wire.compare);
+    uint64_t old =
+        ucp_access_atomic(ucp_rma_local(rkey, address), size, op, wire.value, wire.compare);
     if (reply != NULL) {
         ucp_access_copy(reply, &old, size == 8 ? 8 : 4);
     }
@@ -391,7 +424,8 @@ ucs_status_ptr_t ucp_atomic_op_nbx(ucp_ep_h ep, ucp_atomic_op_t opcode, const vo
     if (count != 1 || !ucp_param_is_bytes(param, 1, &size)) {
         size = 0;
     }
-    return ucp_atomic_inline(ep, opcode, buffer, reply, size, remote_addr, rkey, param, UCP_STYLE_SEND);
+    return ucp_atomic_inline(ep, opcode, buffer, reply, size, remote_addr, rkey, param,
+                             UCP_STYLE_SEND);
 }
 
 ucs_status_ptr_t ucp_atomic_fetch_nb(ucp_ep_h ep, ucp_atomic_fetch_op_t opcode, uint64_t value,
@@ -402,6 +436,6 @@ ucs_status_ptr_t ucp_atomic_fetch_nb(ucp_ep_h ep, ucp_atomic_fetch_op_t opcode, 
 
     /* The two enumerations list their operations in the same order. */
     ucp_param_init_old(&param, 0, (ucp_callback_t){.send_nb = cb}, 0);
-    return ucp_atomic_inline(ep, (ucp_atomic_op_t)opcode, &value, result, op_size, remote_addr, rkey,
-                             &param, UCP_STYLE_SEND_NB);
+    return ucp_atomic_inline(ep, (ucp_atomic_op_t)opcode, &value, result, op_size, remote_addr,
+                             rkey, &param, UCP_STYLE_SEND_NB);
 }

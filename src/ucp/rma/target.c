@@ -93,10 +93,12 @@ void ucp_target_handle_atomic(uct_lane_t *lane, const void *data, size_t length)
     ucs_status_t status    = UCS_ERR_INVALID_PARAM;
     if (ucp_access_atomic_is_valid(wire.target.address, wire.size, wire.op)) {
         status = ucp_region_check(conn->worker, wire.target.token, wire.target.address, wire.size,
-                                  UCP_MEM_MAP_PROT_REMOTE_WRITE | (wire.id != 0 ? UCP_MEM_MAP_PROT_REMOTE_READ : 0));
+                                  UCP_MEM_MAP_PROT_REMOTE_WRITE |
+                                      (wire.id != 0 ? UCP_MEM_MAP_PROT_REMOTE_READ : 0));
     }
     if (status == UCS_OK) {
-        old = ucp_access_atomic((void *)wire.target.address, wire.size, wire.op, wire.value, wire.compare);
+        old = ucp_access_atomic((void *)wire.target.address, wire.size, wire.op, wire.value,
+                                wire.compare);
     }
     if (wire.id == 0) {
         ucp_target_count_write(conn, status);

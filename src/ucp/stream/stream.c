@@ -104,7 +104,9 @@ void ucp_stream_handle_data(uct_lane_t *lane, const void *data, size_t length)
             ucp_request_complete(request, UCS_OK);
         }
     }
-    ucp_desc_t *desc = length == 0 || (conn->ep->flags & UCP_EP_CLOSED) ? NULL : ucp_conn_get_desc(conn, length, 1);
+    ucp_desc_t *desc = length == 0 || (conn->ep->flags & UCP_EP_CLOSED)
+                           ? NULL
+                           : ucp_conn_get_desc(conn, length, 1);
     if (desc != NULL) {
         ucs_copy(desc->data, next, length);
         ucs_list_add_tail(&conn->stream_data, &desc->link);
@@ -162,13 +164,16 @@ static size_t ucp_stream_stored(const ucp_conn_t *conn, size_t enough)
 }
 
 static ucs_status_ptr_t ucp_stream_receive(ucp_ep_t *ep, void *buffer, size_t count, size_t *length,
-                                           const ucp_request_param_t *param, ucp_request_style_t style)
+                                           const ucp_request_param_t *param,
+                                           ucp_request_style_t style)
 {
     ucp_datatype_t datatype = ucp_param_datatype(param);
 
     UCP_WORKER_GUARD(ep->worker);
-    if ((!ucp_ep_is_used(ep) && ucp_ep_open(ep) == UCS_ERR_NO_MEMORY) || (ep->flags & UCP_EP_CLOSED)) {
-        return ucp_param_result(param, ucp_ep_is_used(ep) ? UCS_ERR_NOT_CONNECTED : UCS_ERR_NO_MEMORY);
+    if ((!ucp_ep_is_used(ep) && ucp_ep_open(ep) == UCS_ERR_NO_MEMORY) ||
+        (ep->flags & UCP_EP_CLOSED)) {
+        return ucp_param_result(param,
+                                ucp_ep_is_used(ep) ? UCS_ERR_NOT_CONNECTED : UCS_ERR_NO_MEMORY);
     }
     ucp_conn_t *conn       = ep->conn;
     ucp_request_t *request = ucp_request_prepare(ep->worker, buffer, count, param, style, false);
@@ -181,7 +186,9 @@ static ucs_status_ptr_t ucp_stream_receive(ucp_ep_t *ep, void *buffer, size_t co
     request->stream.element =
         request->data.kind == UCP_DATA_CONTIG ? ucs_max(datatype >> UCP_DATATYPE_SHIFT, 1) : 1;
     /* A receive that must fail takes nothing: the data is still there for a shorter one. */
-    size_t needed = request->stream.wait_all ? request->data.length : ucs_min(request->stream.element, request->data.length);
+    size_t needed = request->stream.wait_all
+                        ? request->data.length
+                        : ucs_min(request->stream.element, request->data.length);
     if ((conn->is_torn_down || (param->op_attr_mask & UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)) &&
         ucp_stream_stored(conn, needed) < needed) {
         return ucp_request_refuse(request, conn->is_torn_down ? conn->status : UCS_ERR_NO_RESOURCE);
@@ -203,12 +210,14 @@ ucs_status_ptr_t ucp_stream_recv_nbx(ucp_ep_h ep, void *buffer, size_t count, si
     return ucp_stream_receive(ep, buffer, count, length, param, UCP_STYLE_STREAM_RECV);
 }
 
-ucs_status_ptr_t ucp_stream_recv_nb(ucp_ep_h ep, void *buffer, size_t count, ucp_datatype_t datatype,
-                                    ucp_stream_recv_callback_t cb, size_t *length, unsigned flags)
+ucs_status_ptr_t ucp_stream_recv_nb(ucp_ep_h ep, void *buffer, size_t count,
+                                    ucp_datatype_t datatype, ucp_stream_recv_callback_t cb,
+                                    size_t *length, unsigned flags)
 {
     ucp_request_param_t param;
 
-    ucp_param_init_old(&param, datatype, (ucp_callback_t){.stream_recv_nb = cb}, UCP_OP_ATTR_FIELD_FLAGS);
+    ucp_param_init_old(&param, datatype, (ucp_callback_t){.stream_recv_nb = cb},
+                       UCP_OP_ATTR_FIELD_FLAGS);
     param.flags = flags;
     return ucp_stream_receive(ep, buffer, count, length, &param, UCP_STYLE_STREAM_RECV_NB);
 }

@@ -103,11 +103,13 @@ ucp_request_t *ucp_tag_take_posted_slow(ucp_tag_match_t *tags, ucp_tag_t tag)
 {
     ucp_request_t *oldest = NULL;
 
-    for (unsigned busy = tags->busy_tables & (UCS_BIT(UCP_TAG_TABLES) - 1); busy != 0; busy &= busy - 1) {
+    for (unsigned busy = tags->busy_tables & (UCS_BIT(UCP_TAG_TABLES) - 1); busy != 0;
+         busy &= busy - 1) {
         const ucp_tag_table_t *table = &tags->tables[__builtin_ctz(busy)];
         ucs_hash_node_t *node        = ucs_hash_find(&table->hash, tag & table->mask);
-        if (node != NULL && (oldest == NULL ||
-                             ucs_container_of(node, ucp_request_t, node)->sequence < oldest->sequence)) {
+        if (node != NULL &&
+            (oldest == NULL ||
+             ucs_container_of(node, ucp_request_t, node)->sequence < oldest->sequence)) {
             oldest = ucs_container_of(node, ucp_request_t, node);
         }
     }

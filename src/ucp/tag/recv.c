@@ -89,7 +89,8 @@ void ucp_tag_handle_whole(uct_lane_t *lane, const void *data, size_t length)
     ucp_request_t *request = ucp_tag_take_posted(&conn->worker->tags, tag);
     if (request == NULL) {
         ucp_tag_store_whole(conn, tag, payload, length);
-    } else if (ucs_unlikely(request->data.kind != UCP_DATA_CONTIG || length > request->data.length)) {
+    } else if (ucs_unlikely(request->data.kind != UCP_DATA_CONTIG ||
+                            length > request->data.length)) {
         ucp_tag_deliver(request, tag, payload, length);
     } else {
         request->info  = (ucp_tag_recv_info_t){tag, length};
@@ -143,7 +144,8 @@ void ucp_tag_open_sink(ucp_conn_t *conn, const void *header, size_t length)
 
 void ucp_tag_handle_first(uct_lane_t *lane, const void *data, size_t length)
 {
-    ucp_sink_handle_first(lane->owner, data, length, sizeof(ucp_wire_tag_first_t), ucp_tag_open_sink);
+    ucp_sink_handle_first(lane->owner, data, length, sizeof(ucp_wire_tag_first_t),
+                          ucp_tag_open_sink);
 }
 
 void ucp_tag_handle_rts(uct_lane_t *lane, const void *data, size_t length)
@@ -188,14 +190,15 @@ static ucs_status_ptr_t ucp_tag_receive_desc(ucp_request_t *request, ucp_desc_t 
     } else {
         ucp_tag_receive_stored(request, desc);
     }
-    if ((request->flags & UCP_REQUEST_FINISHED) && (param->op_attr_mask & UCP_OP_ATTR_FIELD_RECV_INFO)) {
+    if ((request->flags & UCP_REQUEST_FINISHED) &&
+        (param->op_attr_mask & UCP_OP_ATTR_FIELD_RECV_INFO)) {
         *param->recv_info.tag_info = request->info;
     }
     return ucp_request_return(request, param->op_attr_mask);
 }
 
-static UCS_NOINLINE ucs_status_ptr_t ucp_tag_receive(ucp_worker_t *worker, void *buffer, size_t count,
-                                                     ucp_tag_t tag, ucp_tag_t mask,
+static UCS_NOINLINE ucs_status_ptr_t ucp_tag_receive(ucp_worker_t *worker, void *buffer,
+                                                     size_t count, ucp_tag_t tag, ucp_tag_t mask,
                                                      const ucp_request_param_t *param,
                                                      ucp_request_style_t style)
 {
@@ -249,8 +252,10 @@ ucs_status_ptr_t ucp_tag_recv_nb(ucp_worker_h worker, void *buffer, size_t count
 {
     ucp_request_param_t param;
 
-    ucp_param_init_old(&param, datatype, (ucp_callback_t){.tag_recv_nb = cb}, UCP_OP_ATTR_FLAG_NO_IMM_CMPL);
-    return ucp_tag_receive_inline(worker, buffer, count, tag, tag_mask, &param, UCP_STYLE_TAG_RECV_NB);
+    ucp_param_init_old(&param, datatype, (ucp_callback_t){.tag_recv_nb = cb},
+                       UCP_OP_ATTR_FLAG_NO_IMM_CMPL);
+    return ucp_tag_receive_inline(worker, buffer, count, tag, tag_mask, &param,
+                                  UCP_STYLE_TAG_RECV_NB);
 }
 
 ucp_tag_message_h ucp_tag_probe_nb(ucp_worker_h worker, ucp_tag_t tag, ucp_tag_t tag_mask,
@@ -293,7 +298,8 @@ ucs_status_ptr_t ucp_tag_msg_recv_nb(ucp_worker_h worker, void *buffer, size_t c
 {
     ucp_request_param_t param;
 
-    ucp_param_init_old(&param, datatype, (ucp_callback_t){.tag_recv_nb = cb}, UCP_OP_ATTR_FLAG_NO_IMM_CMPL);
+    ucp_param_init_old(&param, datatype, (ucp_callback_t){.tag_recv_nb = cb},
+                       UCP_OP_ATTR_FLAG_NO_IMM_CMPL);
     return ucp_tag_receive_probed(worker, buffer, count, message, &param, UCP_STYLE_TAG_RECV_NB);
 }
 

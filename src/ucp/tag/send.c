@@ -64,7 +64,8 @@ static UCS_NOINLINE ucs_status_ptr_t ucp_tag_send(ucp_ep_t *ep, const void *buff
         return ucp_param_result(param, UCS_OK);
     }
     if (ucs_unlikely(param->op_attr_mask & UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)) {
-        return ucp_eager_send_now(ep, UCP_MSG_TAG, tag, buffer, is_short ? length : SIZE_MAX, param);
+        return ucp_eager_send_now(ep, UCP_MSG_TAG, tag, buffer, is_short ? length : SIZE_MAX,
+                                  param);
     }
     ucp_request_t *request = ucp_request_prepare(ep->worker, buffer, count, param, style, true);
     if (UCS_PTR_IS_ERR(request)) {
@@ -109,7 +110,8 @@ ucs_status_ptr_t ucp_tag_send_sync_nbx(ucp_ep_h ep, const void *buffer, size_t c
 }
 
 ucs_status_ptr_t ucp_tag_send_sync_nb(ucp_ep_h ep, const void *buffer, size_t count,
-                                      ucp_datatype_t datatype, ucp_tag_t tag, ucp_send_callback_t cb)
+                                      ucp_datatype_t datatype, ucp_tag_t tag,
+                                      ucp_send_callback_t cb)
 {
     ucp_request_param_t param;
 

@@ -34,10 +34,12 @@ ucs_config_t *ucs_config_copy(const ucs_config_t *config)
     return copy;
 }
 
-ucs_status_t ucs_config_set_from(ucs_config_t *config, const char *origin, const char *name, const char *value)
+ucs_status_t ucs_config_set_from(ucs_config_t *config, const char *origin, const char *name,
+                                 const char *value)
 {
-    ucs_setting_t *setting = malloc(sizeof(*setting) + strlen(name) + strlen(value) + strlen(origin) + 3);
-    ucs_setting_t **place  = &config->settings;
+    ucs_setting_t *setting =
+        malloc(sizeof(*setting) + strlen(name) + strlen(value) + strlen(origin) + 3);
+    ucs_setting_t **place = &config->settings;
 
     if (setting == NULL) {
         return UCS_ERR_NO_MEMORY;
@@ -83,8 +85,9 @@ ucs_status_t ucs_config_fill(const ucs_config_t *config, const ucs_option_t *opt
         if (setting == NULL) {
             ucs_parse_option(option, option->preset, field);
         } else if (!ucs_parse_option(option, setting->value, field)) {
-            ucs_error("%sinvalid value '%s' for UCX_%s: it takes %s%s", setting->origin, setting->value,
-                      setting->name, option->type == UCS_OPTION_TYPE_choice ? "one of: " : "",
+            ucs_error("%sinvalid value '%s' for UCX_%s: it takes %s%s", setting->origin,
+                      setting->value, setting->name,
+                      option->type == UCS_OPTION_TYPE_choice ? "one of: " : "",
                       ucs_option_syntax(option));
             return UCS_ERR_INVALID_PARAM;
         }

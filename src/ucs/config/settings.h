@@ -19,16 +19,19 @@ struct ucs_config {
     ucs_setting_t *settings; /* each name once */
 };
 
-ucs_status_t ucs_config_set_from(ucs_config_t *config, const char *origin, const char *name, const char *value);
+ucs_status_t ucs_config_set_from(ucs_config_t *config, const char *origin, const char *name,
+                                 const char *value);
 
 /* The setting under the first of these blank-separated names that has one, or NULL. */
 const ucs_setting_t *ucs_config_find(const ucs_config_t *config, const char *names);
 
-/* Adds the ucx.conf files and the environment. PREFIX_UCX_NAME beats UCX_NAME; NULL is no prefix. */
+/* Adds the ucx.conf files and the environment. PREFIX_UCX_NAME beats UCX_NAME; NULL is no prefix.
+ */
 ucs_status_t ucs_config_load(ucs_config_t *config, const char *prefix);
 
 /* Adds one file's plain and prefixed settings. A missing file has none. */
-ucs_status_t ucs_config_load_file(ucs_config_t *plain, ucs_config_t *prefixed, const char *prefix, const char *path);
+ucs_status_t ucs_config_load_file(ucs_config_t *plain, ucs_config_t *prefixed, const char *prefix,
+                                  const char *path);
 
 /* Whether stock UCX has, or had, an option of this name. */
 bool ucs_config_is_stock_name(const char *name);

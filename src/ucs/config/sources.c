@@ -32,7 +32,8 @@ static ucs_status_t ucs_loader_add(const ucs_loader_t *loader, const char *name,
     if (strncmp(name, "UCX_", 4) == 0) {
         return ucs_config_set_from(loader->plain, loader->origin, name + 4, value);
     }
-    if (length > 0 && strncmp(name, loader->prefix, length) == 0 && strncmp(name + length, "_UCX_", 5) == 0) {
+    if (length > 0 && strncmp(name, loader->prefix, length) == 0 &&
+        strncmp(name + length, "_UCX_", 5) == 0) {
         return ucs_config_set_from(loader->prefixed, loader->origin, name + length + 5, value);
     }
     return UCS_OK;
@@ -51,20 +52,23 @@ static bool ucs_system_file_matches(const char *path, const char *key, const cha
     if (file != NULL) {
         fclose(file);
     }
-    char *text = ucs_trim(is_found ? line + strlen(key) + strspn(line + strlen(key), " \t:") : line + strlen(line));
+    char *text = ucs_trim(is_found ? line + strlen(key) + strspn(line + strlen(key), " \t:")
+                                   : line + strlen(line));
     int vendor = ucs_word_index("GenuineIntel AuthenticAMD", text);
     return fnmatch(glob, vendor == 0 ? "Intel" : vendor == 1 ? "AMD" : text, FNM_CASEFOLD) == 0;
 }
 
 static bool ucs_loader_take_condition(ucs_loader_t *loader, const char *name, const char *glob)
 {
-    static const char *const facts[][3] = {{"CPU VENDOR", "/proc/cpuinfo", "vendor_id"},
-                                           {"CPU MODEL", "/proc/cpuinfo", "model name"},
-                                           {"PRODUCT NAME", "/sys/devices/virtual/dmi/id/product_name", ""}};
+    static const char *const facts[][3] = {
+        {"CPU VENDOR", "/proc/cpuinfo", "vendor_id"},
+        {"CPU MODEL", "/proc/cpuinfo", "model name"},
+        {"PRODUCT NAME", "/sys/devices/virtual/dmi/id/product_name", ""}};
 
     for (size_t i = 0; i < ucs_array_size(facts); i++) {
         if (strcmp(name, facts[i][0]) == 0) {
-            loader->is_skipping = loader->is_skipping || !ucs_system_file_matches(facts[i][1], facts[i][2], glob);
+            loader->is_skipping =
+                loader->is_skipping || !ucs_system_file_matches(facts[i][1], facts[i][2], glob);
             return true;
         }
     }
@@ -125,14 +129,17 @@ static ucs_status_t ucs_loader_read_line(ucs_loader_t *loader, char *line)
     if (ucs_loader_take_condition(loader, name, value) || loader->is_skipping) {
         return UCS_OK;
     }
-    if (name[strspn(name, UCS_NAME_LETTERS)] != '\0' || (strncmp(name, "UCX_", 4) != 0 && strstr(name, "_UCX_") == NULL)) {
-        ucs_warn("%sskipped '%.80s': a setting's name is UCX_ and letters, digits or _", loader->origin, name);
+    if (name[strspn(name, UCS_NAME_LETTERS)] != '\0' ||
+        (strncmp(name, "UCX_", 4) != 0 && strstr(name, "_UCX_") == NULL)) {
+        ucs_warn("%sskipped '%.80s': a setting's name is UCX_ and letters, digits or _",
+                 loader->origin, name);
         return UCS_OK;
     }
     return ucs_loader_add(loader, name, value);
 }
 
-ucs_status_t ucs_config_load_file(ucs_config_t *plain, ucs_config_t *prefixed, const char *prefix, const char *path)
+ucs_status_t ucs_config_load_file(ucs_config_t *plain, ucs_config_t *prefixed, const char *prefix,
+                                  const char *path)
 {
     ucs_loader_t loader = {.plain = plain, .prefixed = prefixed, .prefix = prefix};
     ucs_lines_t lines;
@@ -164,7 +171,8 @@ static ucs_status_t ucs_loader_read_files(const ucs_loader_t *loader)
         snprintf(beside, sizeof(beside), "%.*s/../etc/ucx",
                  (int)(strrchr(library.dli_fname, '/') - library.dli_fname), library.dli_fname);
     }
-    const char *folders[] = {UCS_SYSCONFDIR "/ucx", beside, secure_getenv("HOME"), secure_getenv("UCX_CONFIG_DIR"), "."};
+    const char *folders[] = {UCS_SYSCONFDIR "/ucx", beside, secure_getenv("HOME"),
+                             secure_getenv("UCX_CONFIG_DIR"), "."};
     for (size_t i = 0; i < ucs_array_size(folders) && status == UCS_OK; i++) {
         if (folders[i] != NULL && *folders[i] != '\0') {
             snprintf(path, sizeof(path), "%s/ucx.conf", folders[i]);
@@ -190,7 +198,8 @@ ucs_status_t ucs_config_load(ucs_config_t *config, const char *prefix)
             status = ucs_loader_add(&loader, name, equals + 1);
         }
     }
-    for (const ucs_setting_t *s = loader.prefixed->settings; s != NULL && status == UCS_OK; s = s->next) {
+    for (const ucs_setting_t *s = loader.prefixed->settings; s != NULL && status == UCS_OK;
+         s                      = s->next) {
         status = ucs_config_set_from(config, s->origin, s->name, s->value);
     }
     ucs_config_destroy(loader.prefixed);

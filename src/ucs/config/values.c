@@ -68,9 +68,11 @@ static const char *ucs_parse_digits(const char *text, unsigned base, uint64_t *v
 {
     const char *next = text;
 
-    for (*value = 0; base == 16 ? isxdigit((unsigned char)*next) : isdigit((unsigned char)*next); next++) {
+    for (*value = 0; base == 16 ? isxdigit((unsigned char)*next) : isdigit((unsigned char)*next);
+         next++) {
         unsigned digit = (unsigned)(*next <= '9' ? *next - '0' : (*next | 0x20) - 'a' + 10);
-        if (__builtin_mul_overflow(*value, base, value) || __builtin_add_overflow(*value, digit, value)) {
+        if (__builtin_mul_overflow(*value, base, value) ||
+            __builtin_add_overflow(*value, digit, value)) {
             return NULL;
         }
     }
@@ -93,7 +95,8 @@ bool ucs_parse_size(const char *text, uint64_t *value)
         return true;
     }
     const char *end = ucs_parse_digits(text, 10, value);
-    int unit = end == NULL ? -1 : ucs_word_index(" b byte k kb kib m mb mib g gb gib t tb tib", end);
+    int unit =
+        end == NULL ? -1 : ucs_word_index(" b byte k kb kib m mb mib g gb gib t tb tib", end);
     return unit >= 0 && !__builtin_mul_overflow(*value, (uint64_t)1 << unit / 3 * 10, value) &&
            *value < UCS_OPTION_AUTO;
 }
@@ -102,9 +105,9 @@ bool ucs_parse_size(const char *text, uint64_t *value)
 static bool ucs_parse_time(const char *text, uint64_t *value)
 {
     static const double units[] = {1e9, 1e9, 1e6, 1e3, 1, 60e9};
-    double number = 0;
-    double scale  = 1;
-    bool in_fraction = false;
+    double number               = 0;
+    double scale                = 1;
+    bool in_fraction            = false;
 
     if (ucs_parse_special(text, value)) {
         return true;
@@ -130,7 +133,9 @@ static bool ucs_parse_keyed_size(const char *text, ucs_option_keyed_size_t *valu
     char item[64];
 
     while (ucs_list_next_item(&text, ',', item, sizeof(item))) {
-        unsigned key = strncasecmp(item, "intra:", 6) == 0 ? 1 : strncasecmp(item, "inter:", 6) == 0 ? 2 : 0;
+        unsigned key = strncasecmp(item, "intra:", 6) == 0   ? 1
+                       : strncasecmp(item, "inter:", 6) == 0 ? 2
+                                                             : 0;
         if ((seen & UCS_BIT(key)) || !ucs_parse_size(item + (key != 0 ? 6 : 0), &sizes[key])) {
             return false;
         }
@@ -158,13 +163,20 @@ bool ucs_parse_option(const ucs_option_t *option, const char *text, void *field)
     int index;
 
     switch (option->type) {
-    case UCS_OPTION_TYPE_flag: return ucs_parse_flag(text, field);
-    case UCS_OPTION_TYPE_ternary: return ucs_parse_ternary(text, field);
-    case UCS_OPTION_TYPE_uint: return ucs_parse_uint(text, field);
-    case UCS_OPTION_TYPE_size: return ucs_parse_size(text, field);
-    case UCS_OPTION_TYPE_time: return ucs_parse_time(text, field);
-    case UCS_OPTION_TYPE_keyed_size: return ucs_parse_keyed_size(text, field);
-    case UCS_OPTION_TYPE_range: return ucs_parse_range(text, field);
+    case UCS_OPTION_TYPE_flag:
+        return ucs_parse_flag(text, field);
+    case UCS_OPTION_TYPE_ternary:
+        return ucs_parse_ternary(text, field);
+    case UCS_OPTION_TYPE_uint:
+        return ucs_parse_uint(text, field);
+    case UCS_OPTION_TYPE_size:
+        return ucs_parse_size(text, field);
+    case UCS_OPTION_TYPE_time:
+        return ucs_parse_time(text, field);
+    case UCS_OPTION_TYPE_keyed_size:
+        return ucs_parse_keyed_size(text, field);
+    case UCS_OPTION_TYPE_range:
+        return ucs_parse_range(text, field);
     case UCS_OPTION_TYPE_choice:
         index              = text == option->preset ? 0 : ucs_word_index(option->preset, text);
         *(unsigned *)field = (unsigned)index;
@@ -178,14 +190,15 @@ bool ucs_parse_option(const ucs_option_t *option, const char *text, void *field)
 const char *ucs_option_syntax(const ucs_option_t *option)
 {
     static const char *const texts[] = {
-        [UCS_OPTION_TYPE_flag]       = "y or n",
-        [UCS_OPTION_TYPE_ternary]    = "y, n, try or auto",
-        [UCS_OPTION_TYPE_uint]       = "a whole number below 2^32, inf or auto",
-        [UCS_OPTION_TYPE_size]       = "a whole size such as 512, 8k or 2m, inf or auto",
-        [UCS_OPTION_TYPE_time]       = "a time such as 1.5s, 200ms, 50us or 2m, inf or auto",
-        [UCS_OPTION_TYPE_string]     = "text",
-        [UCS_OPTION_TYPE_keyed_size] = "a whole size such as 8k, inf or auto, or intra:SIZE,inter:SIZE",
-        [UCS_OPTION_TYPE_range]      = "a number or a range such as 5000-5010, up to 65535",
+        [UCS_OPTION_TYPE_flag]    = "y or n",
+        [UCS_OPTION_TYPE_ternary] = "y, n, try or auto",
+        [UCS_OPTION_TYPE_uint]    = "a whole number below 2^32, inf or auto",
+        [UCS_OPTION_TYPE_size]    = "a whole size such as 512, 8k or 2m, inf or auto",
+        [UCS_OPTION_TYPE_time]    = "a time such as 1.5s, 200ms, 50us or 2m, inf or auto",
+        [UCS_OPTION_TYPE_string]  = "text",
+        [UCS_OPTION_TYPE_keyed_size] =
+            "a whole size such as 8k, inf or auto, or intra:SIZE,inter:SIZE",
+        [UCS_OPTION_TYPE_range] = "a number or a range such as 5000-5010, up to 65535",
     };
 
     return option->type == UCS_OPTION_TYPE_choice ? option->preset : texts[option->type];

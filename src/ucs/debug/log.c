@@ -26,7 +26,8 @@ void ucs_log_set_file(const char *pattern)
         }
         snprintf(ucs_log_pattern, sizeof(ucs_log_pattern), "%s", pattern);
         ucs_log_fd = *pattern == '\0' || strcmp(pattern, "stderr") == 0 ? STDERR_FILENO
-                     : strcmp(pattern, "stdout") == 0                   ? STDOUT_FILENO : -1;
+                     : strcmp(pattern, "stdout") == 0                   ? STDOUT_FILENO
+                                                                        : -1;
     }
     pthread_mutex_unlock(&ucs_log_lock);
 }
@@ -38,7 +39,8 @@ static int ucs_log_open(const char *host)
 
     for (const char *next = ucs_log_pattern; *next != '\0' && used < PATH_MAX; next++) {
         if (next[0] == '%' && (next[1] == 'h' || next[1] == 'p')) {
-            used += (size_t)(*++next == 'h' ? sprintf(path + used, "%s", host) : sprintf(path + used, "%d", getpid()));
+            used += (size_t)(*++next == 'h' ? sprintf(path + used, "%s", host)
+                                            : sprintf(path + used, "%d", getpid()));
         } else {
             path[used++] = *next;
         }
@@ -46,7 +48,8 @@ static int ucs_log_open(const char *host)
     path[used] = '\0';
     int fd     = open(path, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666);
     if (fd < 0) {
-        dprintf(STDERR_FILENO, "UCX  WARN  cannot open UCX_LOG_FILE %s (%m), so the log goes here\n", path);
+        dprintf(STDERR_FILENO,
+                "UCX  WARN  cannot open UCX_LOG_FILE %s (%m), so the log goes here\n", path);
     }
     return fd < 0 ? STDERR_FILENO : fd;
 }
@@ -54,8 +57,8 @@ static int ucs_log_open(const char *host)
 void ucs_log_write(ucs_log_level_t level, const char *file, int line, const char *format, ...)
 {
     static const char *const labels[] = {"FATAL", "ERROR", "WARN", "DIAG", "INFO", "DEBUG"};
-    int error                    = errno;
-    char host[HOST_NAME_MAX + 1] = "";
+    int error                         = errno;
+    char host[HOST_NAME_MAX + 1]      = "";
     char text[2048];
     struct timespec now;
     va_list args;
@@ -69,8 +72,9 @@ void ucs_log_write(ucs_log_level_t level, const char *file, int line, const char
     if (ucs_log_fd < 0) {
         ucs_log_fd = ucs_log_open(host);
     }
-    dprintf(ucs_log_fd, "[%ld.%06ld] [%s:%d] %s:%d UCX  %-5s %s\n", (long)now.tv_sec, now.tv_nsec / 1000, host,
-            getpid(), basename(file), line, labels[ucs_min(level, UCS_LOG_LEVEL_DEBUG)], text);
+    dprintf(ucs_log_fd, "[%ld.%06ld] [%s:%d] %s:%d UCX  %-5s %s\n", (long)now.tv_sec,
+            now.tv_nsec / 1000, host, getpid(), basename(file), line,
+            labels[ucs_min(level, UCS_LOG_LEVEL_DEBUG)], text);
     pthread_mutex_unlock(&ucs_log_lock);
     errno = error;
 }

@@ -12,7 +12,7 @@
 #include <unistd.h>
 
 /* Kept from the first listener on, to be given up for a moment when descriptors run out. */
-static int ucs_spare_fd                 = -1;
+static int ucs_spare_fd                  = -1;
 static pthread_mutex_t ucs_spare_fd_lock = PTHREAD_MUTEX_INITIALIZER;
 
 static void ucs_spare_fd_renew(int listener_to_relieve)

@@ -10,12 +10,15 @@
 
 #define UCT_SELECT_OPTIONS(X) \
     X(string, tls, "TLS", "all", \
-      "Transports to use, such as rc,sm,self, or after a ^ those not to use. Stock UCX's names and aliases all work.") \
+      "Transports to use, such as rc,sm,self, or after a ^ those not to use. Stock UCX's names " \
+      "and aliases all work.") \
     X(string, net_devices, "NET_DEVICES", "all", \
       "Network devices to use, such as mlx5_0:1,eth0, or after a ^ those not to use.") \
-    X(string, shm_devices, "SHM_DEVICES", "all", "The same for shared memory, whose one device is memory.") \
+    X(string, shm_devices, "SHM_DEVICES", "all", \
+      "The same for shared memory, whose one device is memory.") \
     X(string, self_devices, "SELF_DEVICES", "all", "The same for a worker's sends to itself.") \
-    X(flag, warn, "WARN_INVALID_CONFIG", "y", "Warn of a transport or device that is asked for and missing.")
+    X(flag, warn, "WARN_INVALID_CONFIG", "y", \
+      "Warn of a transport or device that is asked for and missing.")
 
 UCS_OPTIONS_DECLARE(uct_select, UCT_SELECT_OPTIONS);
 UCS_OPTIONS_DEFINE(uct_select, UCT_SELECT_OPTIONS);
@@ -48,8 +51,10 @@ static const struct {
     {"rc_x rc_mlx5", "rc_verbs", "rc_mlx5"},
     {"srd efa", "srd", "srd"},
     {"dc dc_x dc_mlx5 ud ud_v ud_verbs ud_x ud_mlx5", "rc_verbs srd", ""},
-    {"cuda cuda_copy cuda_ipc gdr_copy rocm rocm_copy rocm_ipc rocm_gdr ze ze_copy ze_ipc gga gga_mlx5 "
-     "rc_gda gaudi_gdr ugni ugni_rdma ugni_smsg ugni_udt sockcm rdmacm cm", "", ""},
+    {"cuda cuda_copy cuda_ipc gdr_copy rocm rocm_copy rocm_ipc rocm_gdr ze ze_copy ze_ipc gga "
+     "gga_mlx5 "
+     "rc_gda gaudi_gdr ugni ugni_rdma ugni_smsg ugni_udt sockcm rdmacm cm",
+     "", ""},
 };
 
 static bool uct_next_transport_name(const char **cursor, char *name)
@@ -117,22 +122,26 @@ static bool uct_device_matches(const char *pattern, const char *device)
         unsigned long last   = *end == '-' ? strtoul(end + 1, &end, 10) : first;
         unsigned long number = strtoul(device + (open - pattern), &rest, 10);
         if (*end == ']' && rest != device + (open - pattern)) {
-            return number >= first && number <= last && (strcasecmp(end + 1, rest) == 0 || (end[1] == '\0' && *rest == ':'));
+            return number >= first && number <= last &&
+                   (strcasecmp(end + 1, rest) == 0 || (end[1] == '\0' && *rest == ':'));
         }
     }
     return strcasecmp(pattern, "all") == 0 || fnmatch(pattern, device, FNM_CASEFOLD) == 0 ||
            (strncasecmp(pattern, device, length) == 0 && device[length] == ':');
 }
 
-bool uct_selection_has_device(uct_selection_t *selection, uct_device_kind_t kind, const char *device)
+bool uct_selection_has_device(uct_selection_t *selection, uct_device_kind_t kind,
+                              const char *device)
 {
     const char *list = kind == UCT_DEVICE_NET   ? selection->config.net_devices
-                       : kind == UCT_DEVICE_SHM ? selection->config.shm_devices : selection->config.self_devices;
-    size_t used = strlen(selection->net_devices);
+                       : kind == UCT_DEVICE_SHM ? selection->config.shm_devices
+                                                : selection->config.self_devices;
+    size_t used      = strlen(selection->net_devices);
     char pattern[UCT_MAX_ITEM];
 
     if (kind == UCT_DEVICE_NET && ucs_word_index(selection->net_devices, device) < 0) {
-        snprintf(selection->net_devices + used, sizeof(selection->net_devices) - used, "%s ", device);
+        snprintf(selection->net_devices + used, sizeof(selection->net_devices) - used, "%s ",
+                 device);
     }
     for (const char *next = list; ucs_list_next_item(&next, ',', pattern, sizeof(pattern));) {
         if (uct_device_matches(pattern + (*pattern == '^'), device)) {
@@ -161,7 +170,8 @@ static void uct_warn_of_transport(const char *name, bool is_known)
     unsigned best              = 3;
 
     for (size_t i = 0; i < ucs_array_size(uct_aliases) && !is_known; i++) {
-        for (const char *next = uct_aliases[i].names; ucs_list_next_item(&next, ' ', alias, sizeof(alias));) {
+        for (const char *next = uct_aliases[i].names;
+             ucs_list_next_item(&next, ' ', alias, sizeof(alias));) {
             if (ucs_edit_distance(alias, name) < best) {
                 best = ucs_edit_distance(alias, name);
                 memcpy(nearest, alias, sizeof(alias));
@@ -169,7 +179,8 @@ static void uct_warn_of_transport(const char *name, bool is_known)
         }
     }
     if (is_known) {
-        ucs_warn("transport '%s' of UCX_TLS has no device here: ucx_info -d lists those that do", name);
+        ucs_warn("transport '%s' of UCX_TLS has no device here: ucx_info -d lists those that do",
+                 name);
     } else {
         ucs_warn("'%s' in UCX_TLS is no transport%s%s: use self, sm, tcp, rc or srd", name,
                  *nearest != '\0' ? ", did you mean " : "", nearest);
@@ -184,22 +195,26 @@ static void uct_selection_review(const uct_selection_t *selection, const uct_dom
 
     for (const char *next = config->tls; uct_next_transport_name(&next, name);) {
         const char *transports = uct_alias_expand(name, false);
-        if (*transports != '\0' && strcasecmp(name, "all") != 0 && !uct_domains_offer(list, transports) &&
-            (transports == name || (!uct_list_is_denial(config->tls) && strcmp(transports, "cma") != 0))) {
+        if (*transports != '\0' && strcasecmp(name, "all") != 0 &&
+            !uct_domains_offer(list, transports) &&
+            (transports == name ||
+             (!uct_list_is_denial(config->tls) && strcmp(transports, "cma") != 0))) {
             uct_warn_of_transport(name, transports != name);
         }
     }
     if (uct_list_is_denial(config->net_devices) || *selection->net_devices == '\0') {
         return;
     }
-    for (const char *next = config->net_devices; ucs_list_next_item(&next, ',', name, sizeof(name));) {
+    for (const char *next = config->net_devices;
+         ucs_list_next_item(&next, ',', name, sizeof(name));) {
         const char *known = selection->net_devices;
         bool is_found     = false;
         while (!is_found && ucs_list_next_item(&known, ' ', device, sizeof(device))) {
             is_found = uct_device_matches(name, device);
         }
         if (!is_found) {
-            ucs_warn("device '%s' of UCX_NET_DEVICES is not available; these are: %s", name, selection->net_devices);
+            ucs_warn("device '%s' of UCX_NET_DEVICES is not available; these are: %s", name,
+                     selection->net_devices);
         }
     }
 }

@@ -123,11 +123,11 @@ void uct_shm_cma_help(uct_shm_lane_t *lane)
     }
     while ((index = uct_shm_job_claim(job, false)) >= 0) {
         size_t offset = (size_t)index * job->chunk;
-        bool copied   = offset < job->length &&
-                      uct_shm_cma_guarded(lane, !job->to_helper,
-                                          (void *)(job->helper_address + offset),
-                                          job->leader_address + offset,
-                                          ucs_min(job->chunk, job->length - offset)) == UCS_OK;
+        bool copied =
+            offset < job->length &&
+            uct_shm_cma_guarded(lane, !job->to_helper, (void *)(job->helper_address + offset),
+                                job->leader_address + offset,
+                                ucs_min(job->chunk, job->length - offset)) == UCS_OK;
         job->failed |= !copied;
         __atomic_add_fetch(&job->helped, 1, __ATOMIC_RELEASE);
         if (!copied) {

@@ -12,15 +12,15 @@ static void uct_shm_lane_announce(uct_shm_lane_t *lane, unsigned index, uint64_t
     uct_shm_iface_t *iface = uct_shm_lane_iface(lane);
     uct_shm_slot_t *slot   = &lane->peer->inbox->slots[index];
 
-    slot->worker_id   = iface->super.worker->id;
-    slot->channel     = lane->super.key.channel;
-    slot->serial      = lane->serial;
-    slot->answers     = answers;
-    slot->life        = iface->inbox->life;
-    slot->address     = iface->address;
-    slot->iface_index = iface->super.index;
-    slot->large_ring  = 0;
-    slot->notify      = UCT_SHM_NOTIFY_BELL;
+    slot->worker_id     = iface->super.worker->id;
+    slot->channel       = lane->super.key.channel;
+    slot->serial        = lane->serial;
+    slot->answers       = answers;
+    slot->life          = iface->inbox->life;
+    slot->address       = iface->address;
+    slot->iface_index   = iface->super.index;
+    slot->large_ring    = 0;
+    slot->notify        = UCT_SHM_NOTIFY_BELL;
     slot->sender_closed = slot->receiver_closed = slot->wants_room = 0;
     __atomic_store_n(&slot->receiver_copying, 0, __ATOMIC_RELAXED);
     slot->job = (uct_shm_job_t){0};
@@ -50,7 +50,8 @@ static ucs_status_t uct_shm_lane_connect(uct_shm_lane_t *lane, const uct_shm_add
     int index = uct_shm_inbox_claim_slot(inbox);
     if (index < 0) {
         ucs_warn_once("a peer already has %d shared-memory connections, which is the limit: "
-                      "close unused endpoints", UCT_SHM_SLOTS);
+                      "close unused endpoints",
+                      UCT_SHM_SLOTS);
         return UCS_ERR_UNREACHABLE;
     }
     lane->super.peer_domain_id = inbox->domain_id;

@@ -41,7 +41,8 @@ static UCS_NOINLINE void uct_shm_rx_special(uct_shm_lane_t *lane, uint8_t id, si
         uct_shm_cma_help(lane);
     } else if (id != UCT_SHM_RECORD_JUMP || !uct_shm_rx_jump(lane, length)) {
         ucs_error("a peer on this host wrote a damaged record (id %u, length %zu) to shared "
-                  "memory: look for a stray write in that process", id, length);
+                  "memory: look for a stray write in that process",
+                  id, length);
         uct_shm_lane_fail(lane, UCS_ERR_IO_ERROR);
     }
 }
@@ -241,7 +242,8 @@ static void uct_shm_cool_idle_lanes(uct_shm_iface_t *iface)
 
     for (unsigned i = iface->num_hot; i-- > 0;) {
         uct_shm_lane_t *lane = iface->hot[i];
-        bool idle = lane->rx.sequence == lane->rx.sequence_at_tick && !uct_shm_lane_has_record(lane);
+        bool idle =
+            lane->rx.sequence == lane->rx.sequence_at_tick && !uct_shm_lane_has_record(lane);
         lane->rx.sequence_at_tick = lane->rx.sequence;
         if (!idle || staying <= UCT_SHM_ALWAYS_HOT) {
             continue;
@@ -264,8 +266,9 @@ static unsigned uct_shm_check_peers(uct_shm_iface_t *iface, ucs_time_t now, bool
             continue;
         }
         lane->peer_dead = !uct_shm_inbox_is_alive(lane->peer, now);
-        if (lane->peer_dead || (lane->failure == UCS_OK && lane->rx.slot == NULL &&
-                                __atomic_load_n(&lane->tx.slot->receiver_closed, __ATOMIC_RELAXED))) {
+        if (lane->peer_dead ||
+            (lane->failure == UCS_OK && lane->rx.slot == NULL &&
+             __atomic_load_n(&lane->tx.slot->receiver_closed, __ATOMIC_RELAXED))) {
             uct_shm_lane_break(lane, UCS_ERR_CONNECTION_RESET);
             count++;
         } else if (lane->rx.slot != NULL && !lane->stopped && uct_shm_lane_has_record(lane)) {

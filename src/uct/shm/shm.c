@@ -99,7 +99,8 @@ static ucs_status_t uct_shm_iface_create_inbox(uct_shm_iface_t *iface)
     }
     if (iface->mapping == NULL) {
         return ucs_errno_status("creating %zu MiB of shared address space (UCX_TLS=^sm does "
-                                "without)", sizeof(uct_shm_inbox_t) / UCS_MIB);
+                                "without)",
+                                sizeof(uct_shm_inbox_t) / UCS_MIB);
     }
     uct_shm_inbox_t *inbox = iface->inbox = iface->mapping->inbox;
     ucs_numa_prefer(inbox, sizeof(*inbox), -1);

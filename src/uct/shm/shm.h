@@ -1,4 +1,5 @@
-/* The shared-memory transport: messages through the peer's inbox, bulk data by cross-memory copy. */
+/* The shared-memory transport: messages through the peer's inbox, bulk data by cross-memory copy.
+ */
 #ifndef UCT_SHM_SHM_H_
 #define UCT_SHM_SHM_H_
 
@@ -35,7 +36,7 @@ typedef struct {
 
     struct {
         char *place;
-        char *limit; /* a record may end here: one more line is free */
+        char *limit;          /* a record may end here: one more line is free */
         uct_shm_slot_t *slot; /* NULL if the peer's inbox could not be opened */
         uint32_t sequence;
         uint32_t wanted; /* the size of a refused record, until `writable` */
@@ -63,8 +64,8 @@ typedef struct {
     uint64_t serial;
 
     struct {
-        bool proven;    /* the pid is the peer's, and we may read it */
-        bool no_helper; /* the peer may not reach us */
+        bool proven;            /* the pid is the peer's, and we may read it */
+        bool no_helper;         /* the peer may not reach us */
         uct_completion_t *comp; /* while the helper holds the last chunks of a job */
         uct_rma_t rma;
         bool is_put;

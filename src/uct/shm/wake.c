@@ -60,9 +60,9 @@ void uct_shm_wake_peer(uct_shm_lane_t *lane)
     socklen_t length = uct_shm_wake_address(lane->super.key.worker_id, &address);
     for (int attempt = 0; attempt < 2; attempt++) {
         /* Unread datagrams count against the sender's socket, so the retry takes a fresh one. */
-        int fd = attempt == 0 && uct_shm_wake_open(iface) == UCS_OK
-                     ? iface->wake_fd
-                     : ucs_socket_open(AF_UNIX, SOCK_DGRAM);
+        int fd    = attempt == 0 && uct_shm_wake_open(iface) == UCS_OK
+                        ? iface->wake_fd
+                        : ucs_socket_open(AF_UNIX, SOCK_DGRAM);
         bool full = sendto(fd, NULL, 0, MSG_NOSIGNAL, (struct sockaddr *)&address, length) < 0 &&
                     errno == EAGAIN;
         if (fd >= 0 && fd != iface->wake_fd) {

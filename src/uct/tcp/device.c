@@ -105,7 +105,8 @@ static ucs_status_t uct_tcp_domain_open(const struct ifaddrs *entry, const struc
     domain->host_addresses = (ucs_sockaddr_t *)(domain + 1);
     for (const struct ifaddrs *other = all; other != NULL; other = other->ifa_next) {
         if (uct_tcp_is_ip(other)) {
-            domain->host_addresses[domain->num_host_addresses++] = uct_tcp_sockaddr(other->ifa_addr);
+            domain->host_addresses[domain->num_host_addresses++] =
+                uct_tcp_sockaddr(other->ifa_addr);
         }
     }
     if (entry->ifa_netmask != NULL) {
@@ -128,7 +129,8 @@ ucs_status_t uct_tcp_domains_open(uct_selection_t *selection, const ucs_config_t
         return status;
     }
     if (getifaddrs(&all) != 0) {
-        ucs_warn("TCP is left out, since the network devices cannot be listed: %s", strerror(errno));
+        ucs_warn("TCP is left out, since the network devices cannot be listed: %s",
+                 strerror(errno));
         return UCS_OK;
     }
     for (struct ifaddrs *entry = all; entry != NULL && status == UCS_OK; entry = entry->ifa_next) {
@@ -193,7 +195,8 @@ unsigned uct_tcp_reachable(const uct_iface_t *base, const uct_peer_t *peer, cons
         return 0;
     }
     ucs_sockaddr_t remote = uct_tcp_peer_sockaddr(domain, peer);
-    bool is_local = peer->host_id == ucs_host_id() && address->net_namespace == domain->net_namespace;
+    bool is_local =
+        peer->host_id == ucs_host_id() && address->net_namespace == domain->net_namespace;
     if (address->version != UCT_TCP_VERSION) {
         *why = "it speaks another version of the TCP framing";
     } else if (!is_local && uct_tcp_is_ours(domain, &remote)) {

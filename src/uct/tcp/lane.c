@@ -112,12 +112,13 @@ void uct_tcp_lane_update_events(uct_tcp_lane_t *lane)
 {
     int epoll_fd           = uct_tcp_lane_iface(lane)->epoll_fd;
     uct_tcp_socket_t *main = lane->main;
-    bool reads  = lane->connected && lane->side == NULL &&
+    bool reads             = lane->connected && lane->side == NULL &&
                  (!lane->answered || uct_tcp_lane_source(lane) == main);
     bool writes = (!lane->connected || lane->tx.blocked) && lane->failure == UCS_OK;
 
-    if ((main != NULL && !ucs_epoll_change(epoll_fd, main->fd, &main->events,
-                                           (reads ? EPOLLIN : 0) | (writes ? EPOLLOUT : 0), main)) ||
+    if ((main != NULL &&
+         !ucs_epoll_change(epoll_fd, main->fd, &main->events,
+                           (reads ? EPOLLIN : 0) | (writes ? EPOLLOUT : 0), main)) ||
         (lane->side != NULL &&
          !ucs_epoll_change(epoll_fd, lane->side->fd, &lane->side->events, EPOLLIN, lane->side))) {
         uct_tcp_lane_break_errno(lane, errno);
@@ -312,8 +313,8 @@ unsigned uct_tcp_read_greeting(uct_tcp_iface_t *iface, uct_tcp_socket_t *socket)
         uct_tcp_socket_close(iface, socket);
         return 0;
     }
-    uct_lane_key_t key = {greeting->worker_id, greeting->channel, greeting->iface_index,
-                          greeting->path};
+    uct_lane_key_t key   = {greeting->worker_id, greeting->channel, greeting->iface_index,
+                            greeting->path};
     uct_tcp_lane_t *lane = uct_tcp_lane_find(iface, &key);
     bool is_new          = lane == NULL;
     if (is_new && (lane = uct_tcp_lane_create(iface, &key)) == NULL) {
@@ -361,7 +362,8 @@ void uct_tcp_drop_strangers(uct_tcp_iface_t *iface, ucs_time_t now)
         if (now <= socket->since + UCT_TCP_GREETING_TIME) {
             break;
         }
-        if (now == UCS_TIME_NEVER || (uct_tcp_read_greeting(iface, socket) == 0 && socket->fd >= 0)) {
+        if (now == UCS_TIME_NEVER ||
+            (uct_tcp_read_greeting(iface, socket) == 0 && socket->fd >= 0)) {
             uct_tcp_socket_close(iface, socket);
         }
     }

@@ -180,7 +180,7 @@ unsigned uct_tcp_tick(uct_poller_t *poller, ucs_time_t now)
     count += uct_tcp_serve_waiting(iface);
 
     /* Peers tend to connect soon after start-up, so the period grows from a short one. */
-    bool is_quiet      = !(poller->worker->active & poller->bit) && !ucs_list_is_empty(&iface->lanes);
+    bool is_quiet = !(poller->worker->active & poller->bit) && !ucs_list_is_empty(&iface->lanes);
     iface->tick_period = ucs_min(iface->tick_period + iface->tick_period / 16 + 1,
                                  is_quiet ? UCT_TCP_LANES_TICK : UCT_TCP_LISTEN_TICK);
     iface->tick_period = ucs_max(iface->tick_period, UCT_TCP_FIRST_TICK);

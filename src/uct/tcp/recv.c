@@ -108,7 +108,7 @@ static void uct_tcp_rx_parse(uct_tcp_lane_t *lane, const char *data, size_t leng
 
 static ssize_t uct_tcp_rx_read(uct_tcp_lane_t *lane, int fd, char *buffer, size_t room)
 {
-    struct iovec pieces[]  = {{lane->rx.dest, lane->rx.left}, {buffer, room}};
+    struct iovec pieces[] = {{lane->rx.dest, lane->rx.left}, {buffer, room}};
     struct msghdr message = {.msg_iov = pieces, .msg_iovlen = ucs_array_size(pieces)};
 
     return lane->rx.left == 0 ? recv(fd, buffer, room, 0) : recvmsg(fd, &message, 0);

@@ -31,8 +31,9 @@ void uct_tcp_tx_set_blocked(uct_tcp_lane_t *lane, bool blocked)
 static size_t uct_tcp_tx_call(uct_tcp_lane_t *lane, struct iovec *pieces, size_t count)
 {
     struct msghdr message = {.msg_iov = pieces, .msg_iovlen = count};
-    ssize_t sent = count == 1 ? send(lane->main->fd, pieces->iov_base, pieces->iov_len, MSG_NOSIGNAL)
-                              : sendmsg(lane->main->fd, &message, MSG_NOSIGNAL);
+    ssize_t sent          = count == 1
+                                ? send(lane->main->fd, pieces->iov_base, pieces->iov_len, MSG_NOSIGNAL)
+                                : sendmsg(lane->main->fd, &message, MSG_NOSIGNAL);
 
     if (sent < 0 && !ucs_socket_would_block()) {
         uct_tcp_lane_break_errno(lane, errno);
@@ -144,9 +145,9 @@ ucs_status_t uct_tcp_send(uct_lane_t *base, const uct_message_t *message, uct_co
     uct_tcp_lane_t *lane       = (uct_tcp_lane_t *)base;
     uct_tcp_iface_t *iface     = uct_tcp_lane_iface(lane);
     uct_tcp_backlog_t *backlog = lane->tx.backlog;
-    size_t copied = message->pack != NULL ? ucs_min(message->length, UCT_TCP_PACK_MAX)
-                    : comp == NULL || message->length <= UCT_TCP_COPY_MAX ? message->length
-                                                                          : 0;
+    size_t copied              = message->pack != NULL ? ucs_min(message->length, UCT_TCP_PACK_MAX)
+                                 : comp == NULL || message->length <= UCT_TCP_COPY_MAX ? message->length
+                                                                                       : 0;
 
     uct_tcp_iface_stir(iface);
     if (backlog != NULL && !lane->tx.blocked && !uct_tcp_backlog_has_room(backlog, copied)) {

@@ -22,8 +22,8 @@ static ucs_status_t uct_tcp_iface_listen(uct_tcp_iface_t *iface)
     size_t length;
 
     errno = EADDRINUSE;
-    for (unsigned port = ports.first; iface->listen_fd < 0 && errno == EADDRINUSE &&
-                                      port <= ucs_min(ports.last, UINT16_MAX);
+    for (unsigned port = ports.first;
+         iface->listen_fd < 0 && errno == EADDRINUSE && port <= ucs_min(ports.last, UINT16_MAX);
          port++) {
         address.v4.sin_port = htons((uint16_t)port);
         iface->listen_fd    = ucs_socket_listen(&address, port != 0);
@@ -44,8 +44,8 @@ static ucs_status_t uct_tcp_iface_listen(uct_tcp_iface_t *iface)
     memcpy(iface->super.address, &packed, iface->super.address_length);
 
     iface->epoll_fd = ucs_epoll_open();
-    if (iface->epoll_fd < 0 ||
-        !ucs_epoll_change(iface->epoll_fd, iface->listen_fd, &iface->listen_events, EPOLLIN, NULL)) {
+    if (iface->epoll_fd < 0 || !ucs_epoll_change(iface->epoll_fd, iface->listen_fd,
+                                                 &iface->listen_events, EPOLLIN, NULL)) {
         return ucs_errno_status("creating an event set for TCP");
     }
     return uct_worker_watch_fd(iface->super.worker, iface->epoll_fd);
@@ -56,7 +56,8 @@ static void uct_tcp_lane_linger(uct_tcp_lane_t *lane, ucs_time_t deadline)
 {
     while (lane->failure == UCS_OK && lane->connected && ucs_time_now() < deadline) {
         /* Buffers that were lent to us may be gone, so only a backlog of copies is written. */
-        if (lane->tx.backlog != NULL && lane->tx.backlog->num_sends > lane->tx.backlog->sends_written) {
+        if (lane->tx.backlog != NULL &&
+            lane->tx.backlog->num_sends > lane->tx.backlog->sends_written) {
             return;
         }
         uct_tcp_tx_write(lane);
