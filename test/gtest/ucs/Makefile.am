@@ -1,1 +1,3 @@
-## Included from the top Makefile.am, which explains the conventions.
+check_PROGRAMS   += gtest_ucs
+gtest_ucs_LDADD   = $(GTEST_LIBS)
+gtest_ucs_SOURCES = test/gtest/ucs/basics.cc

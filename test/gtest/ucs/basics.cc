@@ -1,0 +1,178 @@
+// The containers and small routines of UCS, most against a standard container as their model.
+#include <common/support.h>
+
+#include <ucs/datastruct/hash.h>
+#include <ucs/datastruct/idtable.h>
+#include <ucs/datastruct/mpool.h>
+#include <ucs/net/socket.h>
+#include <ucs/sys/copy.h>
+#include <ucs/sys/lock.h>
+
+#include <arpa/inet.h>
+
+#include <algorithm>
+#include <map>
+#include <set>
+#include <thread>
+
+using namespace test;
+
+TEST(Hash, KeepsEachKeyInOrderThroughGrowthAndRemoval)
+{
+    std::vector<ucs_hash_node_t> nodes(5000);
+    std::map<uint64_t, std::vector<ucs_hash_node_t *>> model;
+    Random random(1);
+    ucs_hash_t hash;
+    ucs_hash_init(&hash);
+
+    for (ucs_hash_node_t &node : nodes) {
+        uint64_t key = random.below(700) << (random.below(2) * 50);
+        ucs_hash_insert(&hash, &node, key);
+        auto &queue = model[key];
+        queue.push_back(&node);
+        if (random.below(3) == 0) {
+            auto victim = queue.begin() + random.below(queue.size());
+            ucs_hash_remove(&hash, *victim);
+            queue.erase(victim);
+        }
+    }
+    size_t total = 0;
+    for (const auto &[key, queue] : model) {
+        std::vector<ucs_hash_node_t *> found;
+        ucs_hash_node_t *oldest = ucs_hash_find(&hash, key);
+        for (auto *node = oldest; node != nullptr; node = ucs_hash_next(oldest, node)) {
+            found.push_back(node);
+        }
+        ASSERT_TRUE(found == queue) << "key " << key;
+        total += queue.size();
+    }
+    size_t seen = 0;
+    auto count  = [](ucs_hash_node_t *, void *counter) { ++*static_cast<size_t *>(counter); };
+    ucs_hash_visit(&hash, count, &seen);
+    EXPECT_EQ(total, seen);
+    ucs_hash_drain(&hash, count, &seen);
+    EXPECT_EQ(2 * total, seen);
+}
+
+TEST(IdTable, RetiredAndInventedIdsFindNothing)
+{
+    ucs_idtable_t table = {};
+    std::vector<uint64_t> live;
+    std::set<uint64_t> issued;
+    Random random(2);
+
+    EXPECT_EQ(nullptr, ucs_idtable_find(&table, 0));
+    for (int i = 0; i < 3000; i++) {
+        live.push_back(ucs_idtable_insert(&table, &table));
+        ASSERT_TRUE(issued.insert(live.back()).second);
+        if (random.below(3) != 0) {
+            auto victim = live.begin() + random.below(live.size());
+            ucs_idtable_retire(&table, *victim);
+            live.erase(victim);
+        }
+        ASSERT_EQ(nullptr, ucs_idtable_find(&table, random.next()));
+    }
+    EXPECT_EQ(live.size(), table.count);
+    for (uint64_t id : issued) {
+        ASSERT_EQ(std::count(live.begin(), live.end(), id) == 1,
+                  ucs_idtable_find(&table, id) != nullptr);
+    }
+    ucs_idtable_cleanup(&table);
+}
+
+TEST(Pool, HooksRunOncePerElementAndTheTailSurvivesReuse)
+{
+    static size_t alive;
+    ucs_mpool_t pool;
+    ucs_mpool_init(&pool, 64);
+    pool.scratch   = 32;
+    pool.construct = [](ucs_mpool_t *, void *) { alive++; };
+    pool.destruct  = [](ucs_mpool_t *, void *) { alive--; };
+
+    std::set<char *> taken;
+    for (int i = 0; i < 1000; i++) {
+        auto *element = static_cast<char *>(ucs_mpool_get(&pool));
+        ASSERT_TRUE(taken.insert(element).second && ucs_mpool_owns(&pool, element));
+        ASSERT_EQ(0u, reinterpret_cast<uintptr_t>(element) % UCS_CACHE_LINE);
+        element[40] = 7;
+    }
+    EXPECT_EQ(pool.capacity, alive);
+    EXPECT_FALSE(ucs_mpool_owns(&pool, &pool));
+    ucs_mpool_put(&pool, *taken.begin());
+    EXPECT_EQ(999u, ucs_mpool_in_use(&pool));
+    EXPECT_EQ(7, static_cast<char *>(ucs_mpool_get(&pool))[40]);
+    ucs_mpool_cleanup(&pool);
+    EXPECT_EQ(0u, alive);
+}
+
+TEST(Copy, WritesExactlyItsLength)
+{
+    for (size_t length = 0; length < 200; length++) {
+        Bytes source = pattern(length, length);
+        Bytes dest(length + 2);
+        ucs_copy(&dest[1], source.data(), length);
+        ASSERT_TRUE(same(source, &dest[1]));
+        ASSERT_EQ(0, dest.front() + dest.back());
+    }
+}
+
+TEST(Checksum, ChangesWithEveryBitAndTheLength)
+{
+    Bytes data(37);
+    std::set<uint64_t> sums = {ucs_checksum(data.data(), 36), ucs_checksum(data.data(), 37)};
+    for (size_t bit = 0; bit < 8 * data.size(); bit++) {
+        data[bit / 8] ^= 1 << bit % 8;
+        sums.insert(ucs_checksum(data.data(), data.size()));
+        data[bit / 8] = 0;
+    }
+    EXPECT_EQ(2 + 8 * data.size(), sums.size());
+}
+
+TEST(Range, DoesNotWrapAround)
+{
+    EXPECT_TRUE(ucs_range_contains(100, 10, 100, 10));
+    EXPECT_TRUE(ucs_range_contains(100, 10, 110, 0));
+    EXPECT_FALSE(ucs_range_contains(100, 10, 99, 1));
+    EXPECT_FALSE(ucs_range_contains(100, 10, 105, 6));
+    EXPECT_FALSE(ucs_range_contains(100, 10, 105, UINT64_MAX - 2));
+    EXPECT_FALSE(ucs_range_contains(100, 10, UINT64_MAX, 102));
+}
+
+TEST(Lock, IsRecursiveAndExclusive)
+{
+    ucs_lock_t lock = {};
+    long counter    = 0;
+    auto work       = [&] {
+        for (int i = 0; i < 20000; i++) {
+            ucs_lock(&lock);
+            ucs_lock(&lock);
+            ucs_unlock(&lock);
+            counter++;
+            ucs_unlock(&lock);
+        }
+    };
+    std::thread other(work);
+    work();
+    other.join();
+    EXPECT_EQ(40000, counter);
+}
+
+TEST(Sockaddr, PrintsBothFamilies)
+{
+    char text[UCS_SOCKADDR_TEXT];
+    ucs_sockaddr_t address = {};
+    address.v4             = {AF_INET, htons(80), {htonl(INADDR_LOOPBACK)}};
+    EXPECT_STREQ("127.0.0.1:80", ucs_sockaddr_text(&address, text));
+    address.v6 = {AF_INET6, htons(81), 0, in6addr_loopback};
+    EXPECT_STREQ("[::1]:81", ucs_sockaddr_text(&address, text));
+    EXPECT_TRUE(ucs_sockaddr_is_loopback(&address));
+}
+
+TEST(Status, EveryValueHasItsOwnText)
+{
+    std::set<std::string> texts;
+    for (int status = -100; status <= 1; status++) {
+        ASSERT_TRUE(texts.insert(ucs_status_string(static_cast<ucs_status_t>(status))).second);
+    }
+    EXPECT_STREQ("Message truncated", ucs_status_string(UCS_ERR_MESSAGE_TRUNCATED));
+}
