@@ -16,9 +16,14 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
+from elftools.dwarf.die import DIE
 from elftools.elf.elffile import ELFFile
+
+Facts = dict[str, Any]
 
 PROBE = Path(__file__).with_name("probe.c")
 COMPILER = os.environ.get("CC", "gcc").split()
@@ -36,17 +41,17 @@ PER_RELEASE = re.compile(
 )
 
 
-def attribute(die, name):
+def attribute(die: DIE, name: str) -> Any:
     found = die.attributes.get(f"DW_AT_{name}")
     value = found.value if found else None
     return value.decode() if isinstance(value, bytes) else value
 
 
-def type_of(die):
+def type_of(die: DIE) -> DIE | None:
     return die.get_DIE_from_attribute("DW_AT_type") if "DW_AT_type" in die.attributes else None
 
 
-def spell(die, alias=None):
+def spell(die: DIE | None, alias: str | None = None) -> str:
     """A type with its typedefs resolved. An anonymous aggregate goes by its typedef's name."""
     if die is None:
         return "void"
@@ -64,10 +69,10 @@ def spell(die, alias=None):
     if die.tag == "DW_TAG_subroutine_type":
         parameters = [spell(type_of(child)).removesuffix(" const") for child in die.iter_children()]
         return f"{spell(type_of(die))} ({', '.join(parameters)})"
-    return attribute(die, "name") or die.tag
+    return str(attribute(die, "name") or die.tag)
 
 
-def layout(die, name):
+def layout(die: DIE, name: str) -> Iterator[tuple[str, Any]]:
     """The size of an aggregate, and the offset and type of each member."""
     if attribute(die, "declaration"):
         return
@@ -76,11 +81,11 @@ def layout(die, name):
         if member.tag == "DW_TAG_member":
             path, kind = f"{name}.{attribute(member, 'name')}", type_of(member)
             yield path, (attribute(member, "data_member_location") or 0, spell(kind))
-            if kind.tag in AGGREGATES and not attribute(kind, "name"):
+            if kind is not None and kind.tag in AGGREGATES and not attribute(kind, "name"):
                 yield from layout(kind, path)
 
 
-def declared(die):
+def declared(die: DIE) -> Iterator[tuple[str, Any]]:
     name = attribute(die, "name") or ""
     if die.tag == "DW_TAG_variable" and name.startswith("function_"):
         yield name.removeprefix("function_"), spell(type_of(die))
@@ -97,12 +102,12 @@ def declared(die):
             yield from layout(target, spell(die))
 
 
-def compile_with(include, *arguments, source=None):
+def compile_with(include: str, *arguments: str | Path, source: str | None = None) -> str:
     command = [*COMPILER, "-w", f"-I{include}", *arguments]
     return subprocess.run(command, input=source, text=True, stdout=subprocess.PIPE, check=True).stdout
 
 
-def mention_names(include, folder):
+def mention_names(include: str, folder: Path) -> list[str]:
     """Statements that bring every function and every numeric macro into the probe."""
     macros = compile_with(include, "-E", "-dM", "-xc", "-", source=HEADERS)
     numeric = r"^#define (UC[MPST]_\w+) (?:\(*\d|\(*sizeof|UC[PT]_VERSION\(|UINT64_MAX|NULL)"
@@ -114,17 +119,18 @@ def mention_names(include, folder):
     ]
 
 
-def facts(include):
+def facts(include: str) -> Facts:
     # The compiler would quietly fall back on the system's headers.
     if not Path(include, "ucp/api/ucp.h").is_file():
         sys.exit(f"{include} has no ucp/api/ucp.h")
-    found = {}
+    found: Facts = {}
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
-        (folder / "names.h").write_text("\n".join(mention_names(include, folder)) + "\n")
+        names = folder / "names.h"
+        names.write_text("\n".join(mention_names(include, folder)) + "\n")
         program = folder / "probe"
         debug = ["-gdwarf-4", "-fno-eliminate-unused-debug-types"]
-        compile_with(include, *debug, f"-I{folder}", "-o", program, PROBE)
+        compile_with(include, *debug, f'-DNAMES="{names}"', "-o", program, PROBE)
         case = ""
         for line in subprocess.check_output([program], text=True).splitlines():
             if line.startswith("#"):
@@ -139,7 +145,7 @@ def facts(include):
     return found
 
 
-def differences(ours, theirs):
+def differences(ours: Facts, theirs: Facts) -> Iterator[str]:
     older = theirs["UCP_API_VERSION"] < ours["UCP_API_VERSION"]
     for name in sorted(ours.keys() | theirs.keys()):
         if name not in ours:
@@ -154,7 +160,7 @@ def differences(ours, theirs):
                 yield f"{name}: ours {ours[name]}, theirs {theirs[name]}"
 
 
-def main():
+def main() -> int:
     if len(sys.argv) != 3:
         sys.exit(__doc__)
     ours, theirs = facts(sys.argv[1]), facts(sys.argv[2])

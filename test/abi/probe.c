@@ -1,5 +1,5 @@
 /* Compiled against each set of headers in turn. Its debug information describes their types, and
- * its output shows what their macros and inline functions do. compare.py writes names.h, which
+ * its output shows what their macros and inline functions do. compare.py writes NAMES, which
  * mentions every function and every constant macro. */
 
 #include <ucm/api/ucm.h>
@@ -50,7 +50,9 @@ static void show_cpu_set(void)
 
 int main(void)
 {
-#include "names.h"
+#ifdef NAMES
+#include NAMES
+#endif
 
     SHOW(ucp_dt_make_contig(0));
     SHOW(ucp_dt_make_contig(24));
