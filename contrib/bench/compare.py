@@ -1,0 +1,190 @@
+#!/usr/bin/env python3
+"""Times our libucp beside its peers and the machine's floor, alternating them in one run.
+
+contrib/benchmark builds the library and starts this in a network namespace of its own.
+"""
+import argparse
+import os
+import re
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from rows import ROWS, SETTINGS, Row
+
+HERE = Path(__file__).resolve().parent
+NEAR_FLOOR = 1.1  # a row this close to its floor has met its target, whatever the peers do
+PML_UCX = "--mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any"
+HPCC_INPUT = "HPLinpack input HPL.out 8 1 1500 1 64 0 1 1 2 16.0 1 2 1 4 1 2 1 1 1 1 1 1 2 64 0 0 1 8 # 0 256 0 64"
+
+Command = tuple[list[str], dict[str, str]]
+Times = dict[str, list[float]]
+
+
+@dataclass
+class Bench:
+    lib: Path
+    conda: Path | None
+    rounds: int
+    work: Path
+
+    def build(self, compiler: str, source: str, name: str, *flags: str) -> str:
+        program = self.work / name
+        if not program.exists():
+            subprocess.run([compiler, "-O2", "-w", "-D_GNU_SOURCE", "-o", program, HERE / source, *flags],
+                           check=True, env=os.environ | {"OMPI_CC": "gcc"})
+        return str(program)
+
+    def ucp_contenders(self, row: Row) -> dict[str, Command]:
+        name = "scale" if row.group == "scale" else "pair"
+        program = [self.build("gcc", f"{name}.c", name, "-lucp", "-lpthread")]
+        libraries = {"ours": str(self.lib)}
+        if self.conda:
+            libraries["ucx-1.22"] = str(self.conda / "lib")
+        if not self.conda or row.group in ("shm", "err", "tcp"):
+            libraries["ucx-system"] = ""
+        return {peer: (program, SETTINGS[row.group] | {"LD_LIBRARY_PATH": folder})
+                for peer, folder in libraries.items()}
+
+    def mpi_contenders(self, row: Row) -> dict[str, Command]:
+        """Open MPI on stock UCX and on its own shared memory; ours runs under the newest one."""
+        ours = self.lib / "libucp.so.0"
+        preload = f"{PML_UCX} -x LD_PRELOAD={ours} -x BENCH_LIBRARY={ours}"
+
+        def job(launcher: str, options: str, *program: str) -> Command:
+            binding = "none" if row.group == "mpi" else "hwthread"
+            return [launcher, "--allow-run-as-root", "--use-hwthread-cpus", "-n", "2", "--bind-to", binding,
+                    *options.split(), *program], {}
+
+        launcher = "mpirun.openmpi"
+        if row.group != "mpi":
+            size = str(row.size)
+            program = ["hpcc"] if row.group == "hpcc" else ["NPopenmpi", "-l", size, "-u", size, "-p", "0"]
+            return {"ours": job(launcher, preload, *program), "ompi4-ucx": job(launcher, PML_UCX, *program)}
+        pair = self.build("mpicc.openmpi", "mpi_pair.c", "mpi_system")
+        found = {"ompi4-ucx": job(launcher, PML_UCX, pair),
+                 "ompi4-sm": job(launcher, "--mca pml ob1 --mca btl vader,self", pair)}
+        if self.conda:
+            launcher = f"{self.conda}/bin/mpirun"
+            pair = self.build(f"{self.conda}/bin/mpicc", "mpi_pair.c", "mpi_conda")
+            found |= {"ompi5-ucx": job(launcher, PML_UCX, pair),
+                      "ompi5-sm": job(launcher, "--mca pml ob1 --mca btl sm,self", pair)}
+        return {"ours": job(launcher, preload, pair)} | found
+
+    def read_cost(self, row: Row, output: str) -> float:
+        """Lower is better, so a rate is turned into the nanoseconds of 10^9 units."""
+        if row.group == "netpipe":
+            _, megabits, _ = (self.work / "np.out").read_text().split()
+            return row.size * 8e9 / (float(megabits) * 2**20)
+        if row.group == "hpcc":
+            results = self.work / "hpccoutf.txt"
+            figures = dict(re.findall(r"^(\w+)=(.*)$", results.read_text(), re.MULTILINE))
+            results.unlink()
+            value = float(figures[row.case]) if figures["Success"] == "1" else float("nan")
+            return value * 1e3 if row.case.endswith("usec") else 1e3 / value
+        return float(output.split()[-1])
+
+    def measure(self, row: Row, command: Command, case: str) -> float | None:
+        """None if the program failed or a payload was wrong."""
+        argv, environment = command
+        arguments = [] if row.group in ("hpcc", "netpipe") else [case, str(row.size)]
+        done = subprocess.run(["timeout", "-k", "2", "120", *argv, *arguments], text=True, cwd=self.work,
+                              capture_output=True, env=os.environ | environment, check=False)
+        try:
+            return self.read_cost(row, done.stdout) if done.returncode == 0 else None
+        except (LookupError, ValueError, OSError):
+            return None
+
+    def time_row(self, row: Row) -> Times:
+        """Each contender's costs, one per round. One that fails twice running is left out."""
+        is_mpi = row.group in ("mpi", "hpcc", "netpipe")
+        found = self.mpi_contenders(row) if is_mpi else self.ucp_contenders(row)
+        runs = [(name, command, row.case) for name, command in found.items()]
+        if row.floor:
+            runs.append(("floor", ([self.build("gcc", "floor.c", "floor")], {}), row.floor))
+        times: Times = {name: [] for name, _, _ in runs}
+        for turn in range(min(self.rounds, row.most_rounds)):
+            for name, command, case in runs[::-1] if turn % 2 else runs:
+                if name not in times:
+                    continue
+                cost = self.measure(row, command, case)
+                if cost is None and name != "ours":  # stock UCX sometimes hangs at exit
+                    cost = self.measure(row, command, case)
+                if cost is None:
+                    print(f"{name} failed in {row.name}", flush=True)
+                    del times[name]
+                else:
+                    times[name].append(cost)
+        return times
+
+
+def ratio(above: list[float], below: list[float]) -> float:
+    return statistics.median(a / max(b, 1e-9) for a, b in zip(above, below, strict=True))
+
+
+def report(row: Row, times: Times) -> tuple[float, bool]:
+    """Prints the row. Returns our gain over its best peer (0: no result), and whether it is enough."""
+    peers = [costs for name, costs in times.items() if name not in ("ours", "floor")]
+    gain = min(ratio(peer, times["ours"]) for peer in peers) if "ours" in times and peers else 0
+    line = f"{row.name:36} " + " ".join(f"{name}={statistics.median(costs):.1f}" for name, costs in times.items())
+    if row.limit is not None:
+        is_met = "ours" in times and statistics.median(times["ours"]) <= row.limit
+        line += f" | limit {row.limit}"
+    else:
+        is_met = gain >= row.target
+        line += f" | {gain:.2f}x (target {row.target})"
+    if "floor" in times and "ours" in times:
+        over_floor = ratio(times["ours"], times["floor"])
+        is_met |= over_floor <= NEAR_FLOOR and gain >= 1
+        line += f", {over_floor:.2f}x floor"
+    print(line + ("" if is_met else " SHORT"), flush=True)
+    return gain, is_met
+
+
+def plot(gains: dict[Row, float], path: Path) -> None:
+    curves: dict[str, str] = {}
+    for row, gain in gains.items():
+        if row.group.endswith("sweep"):
+            title = "TCP on loopback" if row.group == "tcpsweep" else "shared memory"
+            curves[title] = curves.get(title, "") + f"{row.size} {gain:.3f}\n"
+    if not curves or not shutil.which("gnuplot"):
+        return
+    script = f"""set terminal svg size 720,360 background 'white' noenhanced
+        set logscale x 2; set format x '%.0b %BB'; set xtics 16; set yrange [0:]; set grid
+        set xlabel 'message size'; set ylabel 'stock UCX latency / Laneway latency'
+        plot 1 notitle lc 'black', {", ".join(f"'-' with linespoints pt 7 ps 0.4 title '{t}'" for t in curves)}
+"""
+    drawn = subprocess.run(["gnuplot"], input=script + "e\n".join([*curves.values(), ""]), text=True,
+                           capture_output=True, check=True)
+    path.write_text(drawn.stdout)
+    print(f"the sweep is plotted in {path}")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rows", nargs="*", help="prefixes of GROUP:CASE:SIZE: such as shm or tcp:tag_lat:8:")
+    parser.add_argument("--lib", type=Path, required=True, help="folder of the libucp.so.0 under test")
+    parser.add_argument("--conda", type=Path, help="conda prefix with UCX 1.22 and Open MPI 5")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--plot", type=Path, default=Path("sweep.svg"))
+    args = parser.parse_args()
+    rows = [row for row in ROWS if row.name.startswith(tuple(args.rows or [""]))]
+    if not rows or args.rounds < 1:
+        parser.error(f"give at least one round, and rows of these groups: {' '.join(SETTINGS)}")
+
+    with tempfile.TemporaryDirectory() as work:
+        (Path(work) / "hpccinf.txt").write_text(HPCC_INPUT.replace(" ", "\n") + "\n")
+        bench = Bench(args.lib.resolve(), args.conda and args.conda.resolve(), args.rounds, Path(work))
+        results = {row: report(row, bench.time_row(row)) for row in rows}
+    plot({row: gain for row, (gain, _) in results.items()}, args.plot)
+    met = sum(is_met for _, is_met in results.values())
+    print(f"{met} of {len(rows)} targets met")
+    return met < len(rows)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,101 @@
+"""What the benchmark measures, and the target of each row."""
+from dataclasses import dataclass
+
+KIB, MIB = 1 << 10, 1 << 20
+
+SETTINGS: dict[str, dict[str, str]] = {
+    "shm": {},
+    "err": {"BENCH_PEER_ERRORS": "1"},
+    "tcp": {"UCX_TLS": "tcp"},
+    "mpi": {},
+    "use": {},
+    "multi": {"BENCH_MULTI": "1"},
+    "crowded": {"BENCH_ONE_CORE": "1"},
+    "sweep": {"BENCH_QUICK": "1"},
+    "tcpsweep": {"BENCH_QUICK": "1", "UCX_TLS": "tcp"},
+    "scale": {},
+    "hpcc": {},
+    "netpipe": {},
+}
+
+
+@dataclass(frozen=True)
+class Row:
+    group: str
+    case: str
+    size: int
+    floor: str | None = None
+    target: float = 1  # the best peer's cost over ours
+    limit: float | None = None  # on our cost, in place of a target
+    most_rounds: int = 1000
+
+    @property
+    def name(self) -> str:
+        return f"{self.group}:{self.case}:{self.size}:"
+
+
+def sweep_sizes(*switches: int) -> list[int]:
+    """Powers of two, and the sizes on both sides of each change of protocol."""
+    return sorted({1 << power for power in range(27)} | {size + step for size in switches for step in (-1, 0)})
+
+
+ROWS = [
+    Row("shm", "tag_lat", 8, "line_lat", 1.4),
+    Row("shm", "tag_lat", 256, None, 1.25),
+    Row("shm", "tag_lat", 4 * KIB, None, 1.2),
+    Row("shm", "tag_lat", 64 * KIB, None, 1.3),
+    Row("shm", "tag_lat", MIB, "cma_both", 1.7),
+    Row("shm", "tag_lat_used", 64 * KIB, None, 1.25),
+    Row("shm", "tag_lat_used", MIB, None, 1.25),
+    Row("shm", "tag_lat_wild", 8, "line_lat", 25),
+    Row("shm", "tag_bw", 8, "line_rate", 2),
+    Row("shm", "tag_bw", 4 * KIB, None, 1.2),
+    Row("shm", "tag_bw", 64 * KIB, None, 1.5),
+    Row("shm", "tag_bw", MIB, "cma_both", 1.8),
+    Row("shm", "tag_bw", 16 * MIB, "cma_both", 1.8),
+    Row("shm", "am_lat", 8, "line_lat", 1.3),
+    Row("shm", "put_alloc", 8, None, 2),
+    Row("shm", "fadd_alloc", 8, None, 1.3),
+    Row("shm", "put_heap", 8, None, 1.8),
+    Row("shm", "get_heap", 8, None, 1.8),
+    Row("shm", "fadd_heap", 8, None, 1.6),
+    Row("shm", "put_heap", MIB, "cma_both", 1.5),
+    Row("shm", "get_heap", MIB, "cma_both", 1.5),
+    Row("shm", "startup", 8, None, 10),
+    Row("err", "tag_lat", 8, "line_lat", 40),
+    Row("err", "tag_bw", MIB, "cma_both", 2.5),
+    Row("tcp", "tag_lat", 8, "tcp_lat", 1.3),
+    Row("tcp", "tag_lat", 64 * KIB, "tcp_lat", 2),
+    Row("tcp", "tag_bw", 8, None, 5),
+    Row("tcp", "tag_bw", 4 * KIB, None, 2),
+    Row("tcp", "tag_bw", MIB, "tcp_bw", 1.2),
+    Row("tcp", "startup", 8, None, 5),
+    Row("mpi", "lat", 8, None, 1.2),
+    Row("mpi", "bw", 8, None, 1.25),
+    Row("mpi", "lat", 4 * KIB, None, 1.15),
+    Row("mpi", "lat", 64 * KIB, None, 1.3),
+    Row("mpi", "bw", MIB, "cma_both", 1.7),
+]
+ROWS += [Row("use", f"tag_lat_{kind}", size) for kind in ("late", "iov", "generic") for size in (64, 4 * KIB, MIB)]
+ROWS += [Row("use", "tag_busy", size) for size in (64 * KIB, MIB)]
+ROWS += [Row("multi", case, 8) for case in ("tag_lat", "tag_bw")]
+ROWS += [Row("crowded", "tag_lat", size) for size in (8, 64 * KIB, MIB)]
+ROWS += [Row("sweep", "tag_lat", size) for size in sweep_sizes(41, 8 * KIB + 113, 32 * KIB)]
+ROWS += [Row("tcpsweep", "tag_lat", size) for size in sweep_sizes(16 * KIB + 1, 256 * KIB)]
+ROWS += [
+    Row("scale", "job_mib", 64, limit=190, most_rounds=1),
+    Row("scale", "descriptors", 64, limit=16, most_rounds=1),
+    Row("scale", "unexpected_bytes", 64, limit=192, most_rounds=1),
+    Row("scale", "unexpected_bytes", 4 * KIB, limit=4500, most_rounds=1),
+    Row("scale", "endpoint_bytes", 20000, limit=256, most_rounds=1),
+    Row("scale", "idle_ns", 2),
+    Row("scale", "idle_ns", 192, most_rounds=1),
+    Row("scale", "match_ns", 10),
+    Row("scale", "match_ns", 100000, most_rounds=1),
+    Row("scale", "two_workers_ns", 1),
+    Row("scale", "two_workers_ns", 2),
+    Row("hpcc", "AvgPingPongLatency_usec", 0, most_rounds=3),
+    Row("hpcc", "AvgPingPongBandwidth_GBytes", 0, most_rounds=3),
+    Row("hpcc", "MPIRandomAccess_GUPs", 0, most_rounds=3),
+]
+ROWS += [Row("netpipe", "lat", size) for size in (8, 4 * KIB, MIB)]
