@@ -19,7 +19,8 @@ static ucs_status_t ucp_tag_advance_rts(ucp_request_t *request)
 
 static ucs_status_t ucp_tag_advance_first(ucp_request_t *request)
 {
-    if (request->tag.is_sync) {
+    /* Once it has started, the match may be acknowledged between two of its fragments. */
+    if (request->tag.is_sync && !(request->flags & UCP_REQUEST_STARTED)) {
         if (ucp_request_name(request) != UCS_OK) {
             return UCS_ERR_NO_MEMORY;
         }
