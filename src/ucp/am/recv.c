@@ -82,8 +82,8 @@ UCS_INLINE ucs_status_t ucp_am_call(ucp_conn_t *conn, ucp_wire_am_t wire, const 
         return handler->old_callback(handler->arg, data, length, param.reply_ep,
                                      UCP_CB_PARAM_FLAG_DATA);
     }
-    ucs_warn_once("dropped an active message with id %u: set its handler before the peer sends",
-                  wire.id);
+    ucs_warn_distinct("dropped an active message with id %u: set its handler before the peer sends",
+                      wire.id);
     return UCS_OK;
 }
 

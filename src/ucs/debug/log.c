@@ -1,5 +1,7 @@
 #include "log.h"
 
+#include <ucs/sys/hashing.h>
+
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
@@ -10,6 +12,9 @@
 #include <string.h>
 #include <time.h>
 #include <unistd.h>
+
+#define UCS_LOG_MAX_TEXT     2048
+#define UCS_LOG_MAX_DISTINCT 2048 /* further ones are dropped: a peer may be their cause */
 
 ucs_log_level_t ucs_log_level = UCS_LOG_LEVEL_WARN;
 
@@ -59,7 +64,7 @@ void ucs_log_write(ucs_log_level_t level, const char *file, int line, const char
     static const char *const labels[] = {"FATAL", "ERROR", "WARN", "DIAG", "INFO", "DEBUG"};
     int error                         = errno;
     char host[HOST_NAME_MAX + 1]      = "";
-    char text[2048];
+    char text[UCS_LOG_MAX_TEXT];
     struct timespec now;
     va_list args;
 
@@ -77,6 +82,39 @@ void ucs_log_write(ucs_log_level_t level, const char *file, int line, const char
             labels[ucs_min(level, UCS_LOG_LEVEL_DEBUG)], text);
     pthread_mutex_unlock(&ucs_log_lock);
     errno = error;
+}
+
+static bool ucs_log_is_new(const char *text)
+{
+    static uint64_t seen[UCS_LOG_MAX_DISTINCT];
+    static size_t count;
+    uint64_t sum = ucs_checksum(text, strlen(text));
+    size_t index = 0;
+
+    pthread_mutex_lock(&ucs_log_lock);
+    while (index < count && seen[index] != sum) {
+        index++;
+    }
+    bool is_new = index == count && count < UCS_LOG_MAX_DISTINCT;
+    if (is_new) {
+        seen[count++] = sum;
+    }
+    pthread_mutex_unlock(&ucs_log_lock);
+    return is_new;
+}
+
+void ucs_log_write_distinct(ucs_log_level_t level, const char *file, int line, const char *format,
+                            ...)
+{
+    char text[UCS_LOG_MAX_TEXT];
+    va_list args;
+
+    va_start(args, format);
+    vsnprintf(text, sizeof(text), format, args);
+    va_end(args);
+    if (ucs_log_is_new(text)) {
+        ucs_log_write(level, file, line, "%s", text);
+    }
 }
 
 void ucs_assert_failed(const char *file, int line, const char *condition)

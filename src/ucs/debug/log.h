@@ -16,11 +16,20 @@ void ucs_log_set_file(const char *pattern);
 void ucs_log_write(ucs_log_level_t level, const char *file, int line, const char *format, ...)
     UCS_PRINTF(4, 5) __attribute__((cold));
 
+/* The same, unless this process has written that very text before. */
+void ucs_log_write_distinct(ucs_log_level_t level, const char *file, int line, const char *format,
+                            ...) UCS_PRINTF(4, 5) __attribute__((cold));
+
 void ucs_assert_failed(const char *file, int line, const char *condition)
     __attribute__((noreturn, cold));
 
 #define ucs_log(level, ...) \
     ((level) <= ucs_log_level ? ucs_log_write(level, __FILE__, __LINE__, __VA_ARGS__) : (void)0)
+
+/* For what every context or message would say again. */
+#define ucs_log_distinct(level, ...) \
+    ((level) <= ucs_log_level ? ucs_log_write_distinct(level, __FILE__, __LINE__, __VA_ARGS__) \
+                              : (void)0)
 
 /* At most once per process from this place. */
 #define ucs_log_once(level, ...) \
@@ -31,12 +40,13 @@ void ucs_assert_failed(const char *file, int line, const char *condition)
         } \
     } while (0)
 
-#define ucs_error(...)     ucs_log(UCS_LOG_LEVEL_ERROR, __VA_ARGS__)
-#define ucs_warn(...)      ucs_log(UCS_LOG_LEVEL_WARN, __VA_ARGS__)
-#define ucs_diag(...)      ucs_log(UCS_LOG_LEVEL_DIAG, __VA_ARGS__)
-#define ucs_info(...)      ucs_log(UCS_LOG_LEVEL_INFO, __VA_ARGS__)
-#define ucs_debug(...)     ucs_log(UCS_LOG_LEVEL_DEBUG, __VA_ARGS__)
-#define ucs_warn_once(...) ucs_log_once(UCS_LOG_LEVEL_WARN, __VA_ARGS__)
+#define ucs_error(...)         ucs_log(UCS_LOG_LEVEL_ERROR, __VA_ARGS__)
+#define ucs_warn(...)          ucs_log(UCS_LOG_LEVEL_WARN, __VA_ARGS__)
+#define ucs_diag(...)          ucs_log(UCS_LOG_LEVEL_DIAG, __VA_ARGS__)
+#define ucs_info(...)          ucs_log(UCS_LOG_LEVEL_INFO, __VA_ARGS__)
+#define ucs_debug(...)         ucs_log(UCS_LOG_LEVEL_DEBUG, __VA_ARGS__)
+#define ucs_warn_once(...)     ucs_log_once(UCS_LOG_LEVEL_WARN, __VA_ARGS__)
+#define ucs_warn_distinct(...) ucs_log_distinct(UCS_LOG_LEVEL_WARN, __VA_ARGS__)
 
 /* For our own invariants, never for input. Checked in debug and sanitizer builds. */
 #ifdef ENABLE_ASSERT
