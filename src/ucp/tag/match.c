@@ -1,8 +1,6 @@
 #include <ucp/core/conn.h>
 #include <ucs/sys/sys.h>
 
-#include <stdlib.h>
-
 #define UCP_TAG_LONG_SEARCH   16
 #define UCP_TAG_GUESSED_LIMIT (16 * UCS_MIB)
 
@@ -21,24 +19,26 @@ void ucp_tag_match_init(ucp_tag_match_t *tags, uint64_t max_unexpected)
     for (unsigned i = 0; i < UCP_TAG_INDEXES; i++) {
         ucs_hash_init(&tags->indexes[i].hash);
     }
+    ucs_mpool_init(&tags->entries, sizeof(ucp_tag_entry_t));
     ucs_list_init(&tags->overflow);
     ucs_list_init(&tags->unexpected);
     tags->has_guessed_limit = max_unexpected == UCS_OPTION_AUTO;
     tags->unexpected_limit  = tags->has_guessed_limit ? UCP_TAG_GUESSED_LIMIT : max_unexpected;
 }
 
-static void ucp_tag_free_entry(ucs_hash_node_t *node, void *arg)
+static void ucp_tag_free_entry(ucs_hash_node_t *node, void *pool)
 {
     ucp_tag_entry_t *entry = ucs_container_of(node, ucp_tag_entry_t, node);
 
     entry->desc->entries = NULL;
-    free(entry);
+    ucs_mpool_put(pool, entry);
 }
 
 static void ucp_tag_drop_indexes(ucp_tag_match_t *tags)
 {
     while (tags->num_indexes > 0) {
-        ucs_hash_drain(&tags->indexes[--tags->num_indexes].hash, ucp_tag_free_entry, NULL);
+        ucs_hash_drain(&tags->indexes[--tags->num_indexes].hash, ucp_tag_free_entry,
+                       &tags->entries);
     }
 }
 
@@ -49,8 +49,16 @@ static void ucp_tag_abandon_posted(ucs_hash_node_t *node, void *arg)
 
 void ucp_tag_match_cleanup(ucp_tag_match_t *tags, ucp_worker_t *worker)
 {
+    const uint8_t being_received = UCP_DESC_PARTIAL | UCP_DESC_CONSUMED;
+
     ucp_tag_drop_indexes(tags);
+    ucs_mpool_cleanup(&tags->entries);
     ucp_desc_put_all(worker, &tags->unexpected);
+    ucs_list_for_each(ucp_desc_t, desc, &worker->held_descs, link) {
+        if ((desc->flags & being_received) == being_received) {
+            ucp_data_finish(&desc->request->data, UCS_ERR_CANCELED);
+        }
+    }
     for (unsigned i = 0; i < UCP_TAG_TABLES; i++) {
         ucs_hash_drain(&tags->tables[i].hash, ucp_tag_abandon_posted, NULL);
         ucs_hash_cleanup(&tags->tables[i].hash);
@@ -146,7 +154,7 @@ size_t ucp_tag_count_posted(const ucp_tag_match_t *tags)
 /* Without memory, every index goes: they only save time. */
 static bool ucp_tag_index_desc(ucp_tag_match_t *tags, ucp_tag_table_t *index, ucp_desc_t *desc)
 {
-    ucp_tag_entry_t *entry = malloc(sizeof(*entry));
+    ucp_tag_entry_t *entry = ucs_mpool_get(&tags->entries);
 
     if (entry == NULL) {
         ucp_tag_drop_indexes(tags);
@@ -241,7 +249,7 @@ void ucp_tag_take_unexpected(ucp_worker_t *worker, ucp_desc_t *desc)
         ucp_tag_entry_t *entry = desc->entries;
         desc->entries          = entry->next;
         ucs_hash_remove(&tags->indexes[i].hash, &entry->node);
-        free(entry);
+        ucs_mpool_put(&tags->entries, entry);
     }
     ucp_desc_hold(worker, desc);
     if (ucs_list_is_empty(&tags->unexpected)) {

@@ -5,6 +5,7 @@
 
 #include <ucp/core/desc.h>
 #include <ucs/datastruct/hash.h>
+#include <ucs/datastruct/mpool.h>
 
 #define UCP_TAG_TABLES  8 /* receives with further masks share a list */
 #define UCP_TAG_INDEXES 4
@@ -26,6 +27,7 @@ typedef struct {
     bool has_guessed_limit; /* the real one costs system calls, and is rarely needed */
     bool is_throttling;
     ucp_tag_table_t indexes[UCP_TAG_INDEXES];
+    ucs_mpool_t entries; /* of the indexes */
 } ucp_tag_match_t;
 
 struct ucp_conn;
