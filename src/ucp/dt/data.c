@@ -176,7 +176,8 @@ void ucp_data_unpack_other(ucp_data_t *data, const void *source, size_t length)
 
 void ucp_data_stage(ucp_data_t *data)
 {
-    if (data->kind == UCP_DATA_GENERIC && (data->buffer = malloc(data->length)) != NULL) {
+    if (data->kind == UCP_DATA_GENERIC && data->length > 0 &&
+        (data->buffer = malloc(data->length)) != NULL) {
         data->kind = UCP_DATA_STAGED;
     }
 }

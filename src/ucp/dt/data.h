@@ -118,7 +118,7 @@ UCS_INLINE void ucp_data_unpack(ucp_data_t *data, const void *source, size_t len
     }
 }
 
-/* Makes a generic receive take its bytes in one piece. Open MPI's unpack only copes with cuts that
+/* Makes a generic receive take its bytes in one piece. MPICH's unpack only copes with cuts that
  * its own pack made. Without memory, it stays as it is. */
 void ucp_data_stage(ucp_data_t *data);
 

@@ -193,6 +193,7 @@ static ucs_status_ptr_t ucp_stream_receive(ucp_ep_t *ep, void *buffer, size_t co
         ucp_stream_stored(conn, needed) < needed) {
         return ucp_request_refuse(request, conn->is_torn_down ? conn->status : UCS_ERR_NO_RESOURCE);
     }
+    ucp_data_stage(&request->data);
     ucp_stream_read_stored(conn, request);
     if (ucp_stream_is_satisfied(request) || conn->is_torn_down) {
         *length = request->info.length;
