@@ -315,24 +315,30 @@ ucs_status_ptr_t ucp_get_nbx(ucp_ep_h ep, void *buffer, size_t count, uint64_t r
                                    UCP_RMA_GET);
 }
 
-ucs_status_ptr_t ucp_put_nb(ucp_ep_h ep, const void *buffer, size_t length, uint64_t remote_addr,
-                            ucp_rkey_h rkey, ucp_send_callback_t cb)
+UCS_INLINE ucs_status_ptr_t ucp_rma_transfer_old(ucp_ep_t *ep, void *buffer, size_t length,
+                                                 uint64_t address, const ucp_rkey_t *rkey,
+                                                 ucp_send_callback_t cb, ucp_rma_kind_t kind)
 {
     ucp_request_param_t param;
 
+    /* Never read, but gcc cannot tell in a sanitizer build. */
+    param.request     = NULL;
+    param.memory_type = UCS_MEMORY_TYPE_HOST;
     ucp_param_init_old(&param, ucp_dt_make_contig(1), (ucp_callback_t){.send_nb = cb}, 0);
-    return ucp_rma_transfer_inline(ep, (void *)buffer, length, remote_addr, rkey, &param,
-                                   UCP_STYLE_SEND_NB, UCP_RMA_PUT);
+    return ucp_rma_transfer_inline(ep, buffer, length, address, rkey, &param, UCP_STYLE_SEND_NB,
+                                   kind);
+}
+
+ucs_status_ptr_t ucp_put_nb(ucp_ep_h ep, const void *buffer, size_t length, uint64_t remote_addr,
+                            ucp_rkey_h rkey, ucp_send_callback_t cb)
+{
+    return ucp_rma_transfer_old(ep, (void *)buffer, length, remote_addr, rkey, cb, UCP_RMA_PUT);
 }
 
 ucs_status_ptr_t ucp_get_nb(ucp_ep_h ep, void *buffer, size_t length, uint64_t remote_addr,
                             ucp_rkey_h rkey, ucp_send_callback_t cb)
 {
-    ucp_request_param_t param;
-
-    ucp_param_init_old(&param, ucp_dt_make_contig(1), (ucp_callback_t){.send_nb = cb}, 0);
-    return ucp_rma_transfer_inline(ep, buffer, length, remote_addr, rkey, &param, UCP_STYLE_SEND_NB,
-                                   UCP_RMA_GET);
+    return ucp_rma_transfer_old(ep, buffer, length, remote_addr, rkey, cb, UCP_RMA_GET);
 }
 
 /* A compare-and-swap has its new value in the reply buffer, and the operand is what it expects. */
