@@ -18,8 +18,10 @@
 
 #ifdef HAVE_VERBS
 #define INFO_MODULES ":ib:cma"
+#define INFO_FLAGS   LANEWAY_CONFIGURE_FLAGS " --with-verbs" /* scripts look for the word */
 #else
 #define INFO_MODULES ":cma"
+#define INFO_FLAGS   LANEWAY_CONFIGURE_FLAGS
 #endif
 
 typedef struct {
@@ -53,7 +55,7 @@ void info_print_version(const info_command_t *command)
                                  {"path", "# Library path:", library.dli_fname},
                                  {"headers", "# API headers version:", UCT_VERNO_STRING},
                                  {"revision", "# Git branch '', revision", LANEWAY_GIT_REVISION},
-                                 {"configured_with", "# Configured with:", LANEWAY_CONFIGURE_FLAGS},
+                                 {"configured_with", "# Configured with:", INFO_FLAGS},
                                  {"laneway", "# Laneway version:", LANEWAY_VERSION}};
     info_print_facts(command, "version", facts, ucs_array_size(facts));
 }
@@ -77,7 +79,7 @@ void info_print_build(const info_command_t *command)
                                  INFO_SWITCH(HAVE_VERBS),
                                  INFO_STRING("PACKAGE_STRING", PACKAGE_STRING),
                                  INFO_STRING("UCX_CONFIG_DIR", UCS_SYSCONFDIR "/ucx"),
-                                 INFO_STRING("UCX_CONFIGURE_FLAGS", LANEWAY_CONFIGURE_FLAGS),
+                                 INFO_STRING("UCX_CONFIGURE_FLAGS", INFO_FLAGS),
                                  INFO_STRING("uct_MODULES", INFO_MODULES)};
 
     info_print_facts(command, "build", facts, ucs_array_size(facts));

@@ -116,7 +116,6 @@ static bool perf_parse_switch(perf_params_t *params, int option)
 static bool perf_parse_test_option(perf_job_t *job, int option, char *text)
 {
     perf_params_t *params = &job->params;
-    char *end;
 
     switch (option) {
     case 't':
@@ -146,12 +145,6 @@ static bool perf_parse_test_option(perf_job_t *job, int option, char *text)
         break;
     case 'H':
         params->header_size = tool_number("-H", text, 0, PERF_MAX_HEADER);
-        break;
-    case 'R':
-        job->rank = strtod(text, &end);
-        if (end == text || *end != '\0' || !(job->rank >= 0 && job->rank <= 100)) {
-            tool_misuse("-R takes a percentile from 0 to 100, such as 99.9, not '%s'", text);
-        }
         break;
     case 'm':
         while (text != NULL) {
@@ -183,7 +176,15 @@ static bool perf_parse_test_option(perf_job_t *job, int option, char *text)
 
 static void perf_parse_run_option(perf_command_t *command, int option, char *text)
 {
+    char *end;
+
     switch (option) {
+    case 'R':
+        command->rank = strtod(text, &end);
+        if (end == text || *end != '\0' || !(command->rank >= 0 && command->rank <= 100)) {
+            tool_misuse("-R takes a percentile from 0 to 100, such as 99.9, not '%s'", text);
+        }
+        break;
     case 'l':
         command->base.params.flags |= PERF_FLAG_LOOPBACK;
         break;
@@ -316,7 +317,7 @@ static void perf_expand(perf_command_t *command, const perf_job_t *outer, unsign
 
 void perf_command_parse(perf_command_t *command, int argc, char **argv)
 {
-    *command = (perf_command_t){.port = 13337, .base.rank = 50};
+    *command = (perf_command_t){.port = 13337, .rank = 50};
     perf_params_init(&command->base.params);
     for (int option; (option = tool_next_option(argc, argv, perf_letters, perf_words)) != -1;) {
         if (!perf_parse_test_option(&command->base, option, optarg)) {

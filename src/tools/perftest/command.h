@@ -11,7 +11,6 @@
 
 typedef struct {
     perf_params_t params;
-    double rank; /* of the percentile column */
     bool is_sweep;
     uint64_t sweep_last;                         /* the first size is in `params` */
     char names[PERF_MAX_BATCHES][PERF_MAX_NAME]; /* of its line in each batch file */
@@ -29,6 +28,7 @@ typedef struct {
     bool is_ipv6;
     cpu_set_t cpus;
     perf_format_t format;
+    double rank; /* of the percentile column */
     bool is_final_only;
     bool shows_tail;
     bool groups_digits;

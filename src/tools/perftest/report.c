@@ -47,7 +47,7 @@ static void perf_csv_header(void)
     }
     printf(
         "%siterations,%.1f_percentile_lat,avg_lat,overall_lat,avg_bw,overall_bw,avg_mr,overall_mr",
-        perf_command->has_sweep ? "size," : "", perf_job->rank);
+        perf_command->has_sweep ? "size," : "", perf_command->rank);
     for (unsigned i = 0; i < perf_tail_columns(); i++) {
         printf(",%s_lat", perf_tail[i].key);
     }
@@ -81,7 +81,7 @@ static void perf_table_header(void)
            perf_command->has_sweep                                        ? "Size"
            : perf_command->is_final_only || perf_command->num_batches > 0 ? "Test"
                                                                           : "Stage",
-           perf_job->rank);
+           perf_command->rank);
     perf_table_end_line(NULL);
     fputs(rule, stdout);
     perf_table_end_line("----------+");
@@ -136,11 +136,14 @@ static void perf_print_row(const char *stage, const perf_meter_t *meter)
     const struct {
         double value;
         int width, decimals;
-    } columns[] = {
-        {(double)meter->now.count, 13, 0}, {perf_meter_percentile(meter, perf_job->rank), 10, 3},
-        {recent.microseconds, 9, 3},       {overall.microseconds, 9, 3},
-        {recent.megabytes, 11, 2},         {overall.megabytes, 10, 2},
-        {recent.messages, 11, 0},          {overall.messages, 11, 0}};
+    } columns[]           = {{(double)meter->now.count, 13, 0},
+                             {perf_meter_percentile(meter, perf_command->rank), 10, 3},
+                             {recent.microseconds, 9, 3},
+                             {overall.microseconds, 9, 3},
+                             {recent.megabytes, 11, 2},
+                             {overall.megabytes, 10, 2},
+                             {recent.messages, 11, 0},
+                             {overall.messages, 11, 0}};
     const char *separator = perf_command->format == PERF_FORMAT_CSV ? "," : "";
 
     perf_print_label(stage);

@@ -19,7 +19,6 @@ void perf_print_usage(void)
          "  -w COUNT         warm-up iterations (a tenth of -n, up to 10000)\n"
          "  -O COUNT         operations in flight\n"
          "  --verify         check the data, outside the timed part\n"
-         "  -R RANK          the percentile to show (50)\n"
          "  -x TRANSPORT     as ucx_info -d names it\n"
          "  -d DEVICE        the same; a server's own -d overrides the client's\n"
          "  -T COUNT         threads, each with a worker (1)\n"
@@ -43,6 +42,7 @@ void perf_print_usage(void)
          "  -c CPU[,CPU]     pin the threads to these CPUs\n"
          "  -f               final results only\n"
          "  -N               group digits\n"
+         "  -R RANK          the percentile to show (50)\n"
          "  --tail           add the 90th, 99th and 99.9th percentiles and the maximum\n"
          "  -v               CSV\n"
          "  --json           one JSON object a line");
