@@ -8,3 +8,6 @@ ucx_info_SOURCES = \
     src/tools/info/info.h \
     src/tools/info/main.c \
     src/tools/info/objects.c
+
+dist_man_MANS        += src/tools/info/ucx_info.1
+dist_completion_DATA += src/tools/info/completion/ucx_info

@@ -30,3 +30,6 @@ ucx_perftest_SOURCES = \
     src/tools/perftest/report.c \
     src/tools/perftest/report.h \
     src/tools/perftest/usage.c
+
+dist_man_MANS        += src/tools/perftest/ucx_perftest.1
+dist_completion_DATA += src/tools/perftest/completion/ucx_perftest
