@@ -70,6 +70,9 @@ witnessed() {
 job() {
     local runtime=$1 ranks=$2 settings=("UCX_TLS=$3" "LD_PRELOAD=$witness") counters=$4
     shift 4
+    if [[ $ranks -gt $(nproc) ]]; then
+        settings+=(WITNESS_YIELD=y OMPI_MCA_mpi_yield_when_idle=0)
+    fi
     while [[ $1 == *=* ]]; do
         settings+=("$1")
         shift
