@@ -23,6 +23,15 @@ skip() {
     echo "SKIP $1: $2"
 }
 
+# totals FILE: counts its result lines, and succeeds if some passed and none failed
+totals() {
+    awk '{ count[$1]++ }
+         END {
+             printf "%d passed, %d failed, %d skipped\n", count["PASS"], count["FAIL"], count["SKIP"]
+             exit count["FAIL"] || !count["PASS"]
+         }' "$1"
+}
+
 # isolate [-t SECONDS] COMMAND...
 isolate() {
     "$LANEWAY_SOURCE/contrib/isolate" "$@"
