@@ -182,6 +182,8 @@ static void info_try_resource(info_doctor_t *doctor, const uct_resource_t *resou
     if (run.is_client) {
         doctor->latency   = latency;
         doctor->bandwidth = perf_meter_rate(&run.meter, &run.meter.start).megabytes;
+    } else {
+        wait(NULL);
     }
 }
 

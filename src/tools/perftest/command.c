@@ -195,6 +195,7 @@ static void perf_parse_run_option(perf_command_t *command, int option, char *tex
         command->is_ipv6 = true;
         break;
     case 'c':
+        CPU_ZERO(&command->cpus);
         while (text != NULL) {
             uint64_t cpu = tool_number("-c", strsep(&text, ","), 0, CPU_SETSIZE - 1);
             CPU_SET(cpu, &command->cpus);
