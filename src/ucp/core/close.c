@@ -19,6 +19,9 @@ static bool ucp_conn_flush_lanes(ucp_conn_t *conn)
     uct_completion_t *comp = &conn->lane_flush;
     bool is_refused        = false;
 
+    if (!conn->is_greeted) {
+        return true;
+    }
     if (comp->count > 0) {
         return false;
     }
@@ -28,7 +31,7 @@ static bool ucp_conn_flush_lanes(ucp_conn_t *conn)
     }
     *comp = (uct_completion_t){ucp_conn_on_lanes_flushed, 0, UCS_OK};
     for (unsigned i = 0; i < UCP_MAX_LANES; i++) {
-        uct_lane_t *lane = conn->lanes[i].lane;
+        uct_lane_t *lane = ucp_conn_live_lane(conn, i);
         if (lane != NULL && lane->iface->transport->flush != NULL) {
             comp->count++;
             ucs_status_t status = lane->iface->transport->flush(lane, comp);
@@ -45,24 +48,24 @@ void ucp_conn_progress_close(ucp_conn_t *conn)
     bool peer_is_closed = conn->peer_flags & UCP_NOTICE_CLOSED;
     bool is_sent        = ucs_list_is_empty(&conn->issued) && ucs_list_is_empty(&conn->pending) &&
                    ucs_list_is_empty(&conn->bulk);
-    bool is_idle = is_sent && ucs_list_is_empty(&conn->waiting);
+    bool is_idle = is_sent && ucs_list_is_empty(&conn->waiting) && ucp_conn_is_flushed(conn);
     /* A server or client expects its error handler to tell it that the other has left. */
-    bool ends_alone = (ep->channel & UCP_CHANNEL_CLIENT_SERVER) || !conn->is_greeted;
+    bool ends_alone = (ep->channel & UCP_CHANNEL_CLIENT_SERVER) || conn->num_lanes == 0;
 
     conn->is_observed =
         !ucs_list_is_empty(&conn->issued) || peer_is_closed || (ep->flags & UCP_EP_CLOSED);
     if (conn->status != UCS_OK || !is_sent || (ep->flags & UCP_EP_OWNED) ||
-        !((ep->flags & UCP_EP_CLOSED) ||
-          (peer_is_closed && ucs_list_is_empty(&conn->stream_data)))) {
+        !((ep->flags & UCP_EP_CLOSED) || (peer_is_closed && !ucp_ep_awaits_owner(ep)))) {
         return;
     }
     if (is_idle && !ends_alone && !(conn->notice_flags & UCP_NOTICE_CLOSED)) {
         conn->notice_flags |= UCP_NOTICE_CLOSED;
         conn->notice_due = true;
-        ucp_conn_send_notice(conn);
+        ucp_conn_dispatch(conn);
     }
     bool is_over = is_idle && (ends_alone || (peer_is_closed && !conn->notice_due));
-    if ((conn->close_request == NULL && !is_over) || !ucp_conn_flush_lanes(conn)) {
+    if (conn->status != UCS_OK || (conn->close_request == NULL && !is_over) ||
+        !ucp_conn_flush_lanes(conn)) {
         return;
     }
     ucp_request_t *request = conn->close_request;
@@ -113,7 +116,9 @@ ucs_status_ptr_t ucp_ep_close_nbx(ucp_ep_h ep, const ucp_request_param_t *param)
         return UCS_STATUS_PTR(UCS_ERR_NO_MEMORY);
     }
     ucp_data_init_bytes(&request->data, NULL, 0);
-    ucp_ep_disown(ep);
+    if (ucp_ep_disown(ep) != UCS_OK) {
+        return ucp_request_refuse(request, UCS_ERR_NO_MEMORY);
+    }
     if (ucp_ep_is_used(ep)) {
         ucp_conn_close(ep->conn, request, is_forced);
     } else {

@@ -20,6 +20,7 @@ ucp_conn_t *ucp_conn_create(ucp_ep_t *ep)
     }
     conn->worker        = ep->worker;
     conn->ep            = ep;
+    conn->serial        = 1 + ep->worker->conn_serial++ % UCP_CHANNEL_SERIAL_MAX;
     conn->notice_due    = true;
     conn->notice_flags  = ep->flags & UCP_EP_WATCHED ? UCP_NOTICE_WATCHED : 0;
     ucs_list_t *lists[] = {&conn->pending,     &conn->bulk,       &conn->waiting,
@@ -99,7 +100,7 @@ void ucp_conn_notify(ucp_conn_t *conn, uint8_t set_flags, uint8_t clear_flags)
 ucs_status_t ucp_conn_send_notice(ucp_conn_t *conn)
 {
     ucp_wire_notice_t notice = {UCP_WIRE_VERSION, conn->notice_flags, conn->refused_write,
-                                conn->writes_done};
+                                conn->writes_done, conn->serial};
     ucs_status_t status = ucp_conn_send(conn, UCP_MSG_NOTICE, &notice, sizeof(notice), NULL, 0);
 
     if (status == UCS_OK) {
@@ -122,12 +123,17 @@ void ucp_conn_handle_notice(uct_lane_t *lane, const void *data, size_t length)
     ucp_conn_t *conn                = lane->owner;
 
     if (length != sizeof(*notice) || notice->version != UCP_WIRE_VERSION ||
-        notice->writes_done - conn->writes_acked > conn->writes_sent - conn->writes_acked ||
         notice->write_status > UCS_OK || notice->write_status <= UCS_ERR_LAST) {
         ucp_conn_reject_message(conn, "notice");
         return;
     }
+    if (notice->writes_done - conn->writes_acked > conn->writes_sent - conn->writes_acked) {
+        /* The peer is counting for another connection on this channel, so one of them has ended. */
+        ucp_conn_abort(conn, UCS_ERR_CONNECTION_RESET);
+        return;
+    }
     conn->writes_acked = notice->writes_done;
+    conn->peer_serial  = notice->serial;
     if (ucs_unlikely(notice->write_status != UCS_OK)) {
         conn->write_status = notice->write_status;
     }
@@ -331,15 +337,22 @@ void ucp_request_unissue(ucp_request_t *request)
     }
 }
 
+/* Inlined into the loop below, GCC 12 mistakes `lent[i]` for a null access and drops every call. */
+static UCS_NOINLINE void ucp_request_end_loan(ucp_request_t *request, unsigned i,
+                                              uct_lane_t *lender)
+{
+    lender->iface->transport->take_back(lender, request->lent[i]);
+    request->num_lent--;
+    request->lent[i]       = request->lent[request->num_lent];
+    request->lent_lanes[i] = request->lent_lanes[request->num_lent];
+}
+
 void ucp_request_take_back(ucp_request_t *request, const uct_lane_t *lane)
 {
     for (unsigned i = request->num_lent; i-- > 0;) {
         uct_lane_t *lender = request->conn->lanes[request->lent_lanes[i]].lane;
         if (lane == NULL || lane == lender) {
-            lender->iface->transport->take_back(lender, request->lent[i]);
-            request->num_lent--;
-            request->lent[i]       = request->lent[request->num_lent];
-            request->lent_lanes[i] = request->lent_lanes[request->num_lent];
+            ucp_request_end_loan(request, i, lender);
         }
     }
 }

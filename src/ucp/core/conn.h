@@ -72,6 +72,8 @@ struct ucp_conn {
     ucs_list_t stream_link;
 
     uint64_t id;
+    uint16_t serial;
+    uint16_t peer_serial; /* 0 until its first notice */
     ucs_list_t dirty_link;
     ucs_list_t needy_link;
 
@@ -81,6 +83,7 @@ struct ucp_conn {
     char *tried;                        /* what went wrong with each */
     struct ucp_conn_request *handshake; /* of a client or server */
 
+    bool lanes_closing;
     bool is_torn_down;
     bool has_lost_work;
     bool lanes_flushed;
@@ -93,6 +96,12 @@ struct ucp_conn {
 
 /* Stands in for the connection of an unused endpoint, so that fast paths need no test for one. */
 extern const ucp_conn_t ucp_conn_unused;
+
+/* The lane in that place, or NULL if there is none that works. */
+UCS_INLINE uct_lane_t *ucp_conn_live_lane(const ucp_conn_t *conn, unsigned index)
+{
+    return conn->lanes[index].has_failed ? NULL : conn->lanes[index].lane;
+}
 
 /* NULL without memory. This opens no lane. */
 ucp_conn_t *ucp_conn_create(ucp_ep_t *ep);
@@ -114,7 +123,7 @@ UCS_INLINE ucs_status_t ucp_ep_open(ucp_ep_t *ep)
 
 /* Stops sending. Teardown follows from progress, once what the peer did send has been read. */
 void ucp_conn_fail(ucp_conn_t *conn, ucs_status_t status);
-/* The same, with no wait for the peer's messages. */
+/* The same, but nothing more is read. */
 void ucp_conn_abort(ucp_conn_t *conn, ucs_status_t status);
 
 /* Recomputes the limits, after a change of the lane, the queue or the peer's state. */

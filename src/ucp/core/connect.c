@@ -74,9 +74,25 @@ static void ucp_conn_set_main(ucp_conn_t *conn, uct_lane_t *lane)
     }
 }
 
-static uct_lane_t *ucp_conn_open_lane(ucp_conn_t *conn, const ucp_route_t *route, uint64_t rail)
+static unsigned ucp_serial_shift(uint64_t worker_id, uint64_t other_id)
 {
-    uint64_t channel = conn->ep->channel | rail << UCP_CHANNEL_RAIL_SHIFT;
+    return UCP_CHANNEL_SERIAL_SHIFT + (worker_id > other_id ? UCP_CHANNEL_SERIAL_BITS : 0);
+}
+
+static uint64_t ucp_conn_rail_channel(const ucp_conn_t *conn, uint64_t rail)
+{
+    const ucp_ep_t *ep = conn->ep;
+    uint64_t id        = conn->worker->uct.id;
+    uint64_t serials   = (uint64_t)conn->serial << ucp_serial_shift(id, ep->peer_id) |
+                       (uint64_t)(conn->peer_serial & UCP_CHANNEL_SERIAL_MAX)
+                           << ucp_serial_shift(ep->peer_id, id);
+
+    return ep->channel | rail << UCP_CHANNEL_RAIL_SHIFT |
+           (ep->channel & UCP_CHANNEL_CLIENT_SERVER ? 0 : serials);
+}
+
+static uct_lane_t *ucp_conn_open_lane(ucp_conn_t *conn, const ucp_route_t *route, uint64_t channel)
+{
     uct_lane_t *lane;
 
     return route->iface->transport->lane_open(route->iface, &route->peer, channel, 0, &lane) ==
@@ -106,7 +122,7 @@ void ucp_conn_connect(ucp_conn_t *conn)
     for (;;) {
         if (ucp_route_next(conn->worker, ep->address, &route)) {
             ucp_route_t other = route;
-            uct_lane_t *lane  = ucp_conn_open_lane(conn, &route, 0);
+            uct_lane_t *lane  = ucp_conn_open_lane(conn, &route, ep->channel);
             if (lane == NULL) {
                 continue;
             }
@@ -126,7 +142,8 @@ void ucp_conn_connect(ucp_conn_t *conn)
         free(conn->tried);
         conn->tried = NULL;
     }
-    ucs_log(ep->err_handler.cb != NULL ? UCS_LOG_LEVEL_DIAG : UCS_LOG_LEVEL_ERROR,
+    bool is_moot = (ep->flags & UCP_EP_CLOSED) && ucs_list_is_empty(&conn->issued);
+    ucs_log(ep->err_handler.cb != NULL || is_moot ? UCS_LOG_LEVEL_DIAG : UCS_LOG_LEVEL_ERROR,
             "cannot connect to a peer, which has exited or needs other UCX_NET_DEVICES; tried %s",
             conn->tried != NULL ? conn->tried : "every transport, without the memory for a lane");
     conn->has_lost_work = true;
@@ -155,15 +172,15 @@ void ucp_conn_open_rails(ucp_conn_t *conn)
     ucp_route_t route = {0};
     unsigned nearest  = UINT32_MAX;
 
-    conn->has_rails = true;
-    while (conn->ep->address != NULL && conn->num_lanes < wanted &&
+    conn->has_rails = conn->peer_serial != 0;
+    while (conn->has_rails && conn->ep->address != NULL && conn->num_lanes < wanted &&
            ucp_route_next(conn->worker, conn->ep->address, &route)) {
         if (route.iface->transport != conn->lane->iface->transport) {
             continue;
         }
         nearest = (unsigned)ucs_min(nearest, route.distance);
         if (route.distance == nearest && !ucp_conn_shares_device(conn, &route)) {
-            ucp_conn_open_lane(conn, &route, conn->num_lanes);
+            ucp_conn_open_lane(conn, &route, ucp_conn_rail_channel(conn, conn->num_lanes));
         }
     }
 }
@@ -174,7 +191,7 @@ static bool ucp_conn_is_superseded(const ucp_conn_t *conn, const uct_lane_t *lan
     if (conn->status != UCS_OK) {
         return true;
     }
-    for (unsigned i = 0; i < UCP_MAX_LANES && !ucp_lane_is_rail(lane); i++) {
+    for (unsigned i = 0; i < UCP_MAX_LANES; i++) {
         const uct_lane_t *old = conn->lanes[i].lane;
         if (old != NULL && !ucp_lane_is_rail(old) &&
             (conn->lanes[i].is_accepted ||
@@ -186,12 +203,32 @@ static bool ucp_conn_is_superseded(const ucp_conn_t *conn, const uct_lane_t *lan
     return false;
 }
 
+static void ucp_accept_rail(ucp_worker_t *worker, uct_lane_t *lane)
+{
+    uint64_t channel = lane->key.channel & ~UCP_CHANNEL_RAIL_MASK;
+    bool is_unique   = channel & UCP_CHANNEL_CLIENT_SERVER;
+    uint64_t serial  = channel >> ucp_serial_shift(worker->uct.id, lane->key.worker_id);
+    ucp_ep_t *ep =
+        ucp_ep_find(worker, lane->key.worker_id, is_unique ? channel : (uint32_t)channel);
+
+    if (ep != NULL && ep->conn->lane != NULL && ep->conn->status == UCS_OK &&
+        (is_unique || (serial & UCP_CHANNEL_SERIAL_MAX) == ep->conn->serial)) {
+        ucp_conn_add_lane(ep->conn, lane, true);
+    } else {
+        ucp_lane_discard(lane);
+    }
+}
+
 static void ucp_on_accepted(uct_lane_t *lane)
 {
     ucp_worker_t *worker = ucs_container_of(lane->iface->worker, ucp_worker_t, uct);
-    uint64_t channel     = lane->key.channel & ~UCP_CHANNEL_RAIL_MASK;
-    ucp_ep_t *ep         = ucp_ep_find(worker, lane->key.worker_id, channel);
+    uint64_t channel     = lane->key.channel;
 
+    if (ucp_lane_is_rail(lane)) {
+        ucp_accept_rail(worker, lane);
+        return;
+    }
+    ucp_ep_t *ep = ucp_ep_find(worker, lane->key.worker_id, channel);
     if (ep != NULL && ucp_ep_is_used(ep) && ucp_conn_is_superseded(ep->conn, lane)) {
         ep->flags |= UCP_EP_UNPAIRED;
         ep = NULL;
@@ -208,7 +245,7 @@ static void ucp_on_accepted(uct_lane_t *lane)
         return;
     }
     ucp_conn_t *conn = ep->conn;
-    if (ucp_conn_add_lane(conn, lane, true) && conn->lane == NULL && !ucp_lane_is_rail(lane)) {
+    if (ucp_conn_add_lane(conn, lane, true) && conn->lane == NULL) {
         ep->peer_id = lane->key.worker_id;
         ucp_cm_hang_up(conn);
         ucp_conn_set_main(conn, lane);
@@ -250,7 +287,8 @@ static void ucp_on_failed(uct_lane_t *lane, ucs_status_t status)
         if (ucp_lane_is_rail(lane)) {
             ucs_diag("a second rail over %s/%s is left out: %s", lane->resource->transport,
                      lane->resource->device, lane->trouble);
-            ucp_conn_drop_lane(conn, lane);
+            /* It stays until teardown, since requests may have lent their buffers through it. */
+            ucp_conn_lane(conn, lane)->has_failed = true;
             return;
         }
         if (lane == conn->lane && !conn->is_greeted && conn->ep->address != NULL) {
@@ -266,7 +304,7 @@ static void ucp_on_failed(uct_lane_t *lane, ucs_status_t status)
     }
     ucp_conn_lane(conn, lane)->has_failed = true;
     for (unsigned i = 0; i < UCP_MAX_LANES; i++) {
-        is_live |= conn->lanes[i].lane != NULL && !conn->lanes[i].has_failed;
+        is_live |= ucp_conn_live_lane(conn, i) != NULL;
     }
     (is_live ? ucp_conn_fail : ucp_conn_abort)(conn, status);
 }

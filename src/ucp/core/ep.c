@@ -81,12 +81,17 @@ void ucp_ep_free_all(ucp_worker_t *worker)
     ucs_hash_cleanup(&worker->peers);
 }
 
+static bool ucp_ep_owns_first(const ucp_worker_t *worker, uint64_t peer_id)
+{
+    return ucp_ep_search(worker, peer_id, 0, UCP_EP_OWNED, UCP_EP_OWNED) != NULL;
+}
+
 /* The usual single endpoint to a peer needs no record: it stands for itself while it is open. */
 static ucp_peer_t *ucp_peer_record(ucp_worker_t *worker, uint64_t peer_id)
 {
     ucp_peer_t *peer = (ucp_peer_t *)ucs_hash_find(&worker->peers, peer_id);
 
-    if (peer == NULL && ucp_ep_search(worker, peer_id, 0, UCP_EP_OWNED, UCP_EP_OWNED) != NULL &&
+    if (peer == NULL && ucp_ep_owns_first(worker, peer_id) &&
         (peer = malloc(sizeof(*peer))) != NULL) {
         peer->next_channel = 1;
         ucs_hash_insert(&worker->peers, &peer->node, peer_id);
@@ -94,12 +99,24 @@ static ucp_peer_t *ucp_peer_record(ucp_worker_t *worker, uint64_t peer_id)
     return peer;
 }
 
-void ucp_ep_disown(ucp_ep_t *ep)
+ucs_status_t ucp_ep_disown(ucp_ep_t *ep)
 {
-    if (ep->channel == 0) {
-        ucp_peer_record(ep->worker, ep->peer_id);
+    if (ep->channel == 0 && (ep->flags & UCP_EP_OWNED) &&
+        ucp_peer_record(ep->worker, ep->peer_id) == NULL) {
+        return UCS_ERR_NO_MEMORY;
     }
     ep->flags = (ep->flags & ~UCP_EP_OWNED) | UCP_EP_CLOSED;
+    return UCS_OK;
+}
+
+bool ucp_ep_awaits_owner(const ucp_ep_t *ep)
+{
+    if (ucs_list_is_empty(&ep->conn->stream_data) || (ep->flags & UCP_EP_UNPAIRED)) {
+        return false;
+    }
+    const ucp_peer_t *peer = (ucp_peer_t *)ucs_hash_find(&ep->worker->peers, ep->peer_id);
+    return peer != NULL ? ep->channel >= peer->next_channel
+                        : ep->channel > 0 || !ucp_ep_owns_first(ep->worker, ep->peer_id);
 }
 
 ucs_status_t ucp_ep_set_address(ucp_ep_t *ep, const ucp_address_body_t *body, size_t length)
@@ -140,7 +157,7 @@ static ucs_status_t ucp_ep_create_by_address(ucp_worker_t *worker, const ucp_ep_
     ucp_peer_t *peer = ucp_peer_record(worker, body->worker_id);
     uint64_t channel = peer != NULL ? peer->next_channel : 0;
     ucp_ep_t *ep     = ucp_ep_find(worker, body->worker_id, channel);
-    if (ep != NULL && (ep->flags & UCP_EP_OWNED)) {
+    if (peer == NULL && ucp_ep_owns_first(worker, body->worker_id)) {
         return UCS_ERR_NO_MEMORY; /* for the record */
     }
     if (ep != NULL &&

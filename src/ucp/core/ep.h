@@ -13,6 +13,12 @@
 #define UCP_CHANNEL_RAIL_SHIFT    60
 #define UCP_CHANNEL_RAIL_MASK     ((uint64_t)7 << UCP_CHANNEL_RAIL_SHIFT)
 
+/* An ordinal may serve a second connection, if an endpoint is made after the peer has closed its
+ * own. So a rail's channel also holds the serials of its connection's two ends. */
+#define UCP_CHANNEL_SERIAL_SHIFT 32
+#define UCP_CHANNEL_SERIAL_BITS  14
+#define UCP_CHANNEL_SERIAL_MAX   ((1u << UCP_CHANNEL_SERIAL_BITS) - 1)
+
 enum {
     UCP_EP_OWNED    = UCS_BIT(0), /* the caller made it and has not closed it */
     UCP_EP_CLOSED   = UCS_BIT(1), /* the caller has */
@@ -44,8 +50,11 @@ ucs_status_t ucp_ep_set_address(ucp_ep_t *ep, const ucp_address_body_t *body, si
 /* Takes the handler, user data and name from `params`. */
 void ucp_ep_configure(ucp_ep_t *ep, const ucp_ep_params_t *params);
 
-/* The caller has closed it. Its channel is not handed out again. */
-void ucp_ep_disown(ucp_ep_t *ep);
+/* The caller has closed it. Its channel is not handed out again. Fails without memory. */
+ucs_status_t ucp_ep_disown(ucp_ep_t *ep);
+
+/* Whether it holds stream data for an endpoint that the caller may yet create. */
+bool ucp_ep_awaits_owner(const ucp_ep_t *ep);
 
 /* With its connection, which has no lane or request left. */
 void ucp_ep_free(ucp_ep_t *ep);

@@ -27,9 +27,22 @@ void ucp_conn_fail(ucp_conn_t *conn, ucs_status_t status)
     ucp_conn_need_attention(conn);
 }
 
+static void ucp_conn_close_lanes(ucp_conn_t *conn)
+{
+    for (unsigned i = 0; i < UCP_MAX_LANES && !conn->lanes_closing; i++) {
+        uct_lane_t *lane = conn->lanes[i].lane;
+        if (lane != NULL) {
+            lane->iface->transport->lane_close(lane);
+        }
+    }
+    conn->lanes_closing = true;
+}
+
+/* A message may have been dropped, so none that follows it may be delivered. */
 void ucp_conn_abort(ucp_conn_t *conn, ucs_status_t status)
 {
     ucp_conn_fail(conn, status);
+    ucp_conn_close_lanes(conn);
     conn->teardown_at = 0;
 }
 
@@ -83,20 +96,14 @@ void ucp_conn_teardown(ucp_conn_t *conn, ucs_status_t status)
     ucp_conn_fail(conn, status);
     conn->is_torn_down = true;
     conn->has_lost_work |= conn->writes_acked != conn->writes_sent;
-    /* Stream data waits for the endpoint that is yet to be made for it. */
-    if (ucs_list_is_empty(&conn->stream_data)) {
+    if (!ucp_ep_awaits_owner(conn->ep)) {
         conn->ep->flags |= UCP_EP_UNPAIRED;
     }
     ucs_list_init(&released);
     ucp_conn_sort_requests(conn, &conn->waiting, &released);
     ucp_conn_sort_requests(conn, &conn->bulk, &released);
     ucp_conn_sort_requests(conn, &conn->pending, &released);
-    for (unsigned i = 0; i < UCP_MAX_LANES; i++) {
-        uct_lane_t *lane = conn->lanes[i].lane;
-        if (lane != NULL) {
-            lane->iface->transport->lane_close(lane);
-        }
-    }
+    ucp_conn_close_lanes(conn);
     conn->lane = NULL;
     ucp_cm_hang_up(conn);
 
@@ -112,6 +119,9 @@ void ucp_conn_on_lane_closed(uct_lane_t *lane)
 
     if (conn == NULL) {
         return;
+    }
+    if (!conn->is_torn_down) {
+        ucp_conn_attend(conn, true);
     }
     ucs_list_for_each(ucp_request_t, request, &conn->canceled, link) {
         ucp_request_take_back(request, lane);
@@ -152,7 +162,7 @@ static void ucp_conn_bury(ucp_conn_t *conn)
         ucp_request_complete(close_request, is_clean ? UCS_OK : conn->status);
     }
     if ((ep->flags & UCP_EP_CLOSED) ||
-        !((ep->flags & (UCP_EP_OWNED | UCP_EP_LENT)) || !ucs_list_is_empty(&conn->stream_data))) {
+        !((ep->flags & (UCP_EP_OWNED | UCP_EP_LENT)) || ucp_ep_awaits_owner(ep))) {
         if (conn->close_request == NULL) {
             ucp_ep_free(ep);
         }

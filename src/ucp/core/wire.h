@@ -43,6 +43,7 @@ typedef struct {
     uint8_t flags;
     int8_t write_status;  /* the last refusal of a write since the previous notice */
     uint32_t writes_done; /* PUT and non-fetching ATOMIC messages, counted from the start */
+    uint16_t serial;      /* tells this end from earlier ones on its channel */
 } UCP_WIRE ucp_wire_notice_t;
 
 typedef struct {

@@ -51,6 +51,7 @@ typedef struct ucp_worker {
     ucs_list_t deferred; /* requests that are done, and whose callback waits for progress */
     ucs_idtable_t request_ids;
     ucs_idtable_t conn_ids;
+    unsigned conn_serial;
     ucs_hash_t eps;   /* by peer and channel */
     ucs_hash_t peers; /* the next channel, for peers that have had more than one endpoint */
     ucs_mpool_t desc_pools[UCP_DESC_POOLS];

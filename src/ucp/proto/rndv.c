@@ -69,6 +69,21 @@ static ucs_status_t ucp_rndv_advance_done(ucp_request_t *request)
     return status;
 }
 
+/* An RTR, a DONE and DATA each start with the id of the request that they are for. */
+static ucp_request_t *ucp_rndv_addressee(const ucp_conn_t *conn, const void *data, size_t length)
+{
+    return length < sizeof(uint64_t) ? NULL : ucp_conn_find_request(conn, ucp_wire_word(data));
+}
+
+/* A retired id is no fault: the message was on its way when an earlier connection ended. */
+static UCS_COLD void ucp_rndv_refuse(ucp_conn_t *conn, const void *data, size_t length,
+                                     const char *what)
+{
+    if (length < sizeof(uint64_t) || ucp_rndv_addressee(conn, data, length) != NULL) {
+        ucp_conn_reject_message(conn, what);
+    }
+}
+
 /* The sender. */
 
 ucs_status_t ucp_rndv_offer(ucp_request_t *request, ucp_wire_offer_t *offer)
@@ -106,7 +121,7 @@ static ucs_status_t ucp_rndv_send_stripe(ucp_request_t *request, const ucp_wire_
     ucs_status_t status = UCS_ERR_NO_RESOURCE;
 
     for (unsigned i = 0; i < UCP_MAX_LANES && status == UCS_ERR_NO_RESOURCE; i++) {
-        uct_lane_t *lane = conn->lanes[request->next_lane++ % UCP_MAX_LANES].lane;
+        uct_lane_t *lane = ucp_conn_live_lane(conn, request->next_lane++ % UCP_MAX_LANES);
         if (lane != NULL && lane->iface->transport == conn->lane->iface->transport) {
             status = ucp_request_send_piece(request, lane, UCP_MSG_DATA, header, sizeof(*header),
                                             UCP_DATA_STRIPE);
@@ -156,14 +171,11 @@ void ucp_rndv_handle_rtr(uct_lane_t *lane, const void *data, size_t length)
 {
     const ucp_wire_offer_t *offer = (const void *)((const char *)data + sizeof(uint64_t));
     ucp_conn_t *conn              = lane->owner;
-    ucp_request_t *request        = NULL;
+    ucp_request_t *request        = ucp_rndv_addressee(conn, data, length);
 
-    if (length >= sizeof(uint64_t) && ucp_wire_offer_is_valid(offer, length - sizeof(uint64_t))) {
-        request = ucp_conn_find_request(conn, ucp_wire_word(data));
-    }
-    if (request == NULL || request->state != UCP_STATE_RTS_SENT ||
-        offer->length != request->data.length) {
-        ucp_conn_reject_message(conn, "RTR");
+    if (request == NULL || !ucp_wire_offer_is_valid(offer, length - sizeof(uint64_t)) ||
+        request->state != UCP_STATE_RTS_SENT || offer->length != request->data.length) {
+        ucp_rndv_refuse(conn, data, length, "RTR");
         return;
     }
     request->flags &= ~UCP_REQUEST_UNACKED;
@@ -185,7 +197,7 @@ void ucp_rndv_handle_done(uct_lane_t *lane, const void *data, size_t length)
     if (request == NULL || !(request->flags & UCP_REQUEST_UNACKED) || done->status > UCS_OK ||
         done->status <= UCS_ERR_LAST ||
         (request->state == UCP_STATE_WAIT_REPLY && done->status == UCS_OK)) {
-        ucp_conn_reject_message(conn, "acknowledgement");
+        ucp_rndv_refuse(conn, data, length, "acknowledgement");
         return;
     }
     request->flags &= ~UCP_REQUEST_UNACKED;
@@ -291,13 +303,13 @@ void ucp_rndv_handle_data(uct_lane_t *lane, const void *data, size_t length)
     ucp_request_t *request        = NULL;
 
     if (length >= sizeof(*header)) {
-        length -= sizeof(*header);
-        request = ucp_rndv_find_taker(lane->owner, header, length);
+        request = ucp_rndv_find_taker(lane->owner, header, length - sizeof(*header));
     }
     if (request == NULL) {
-        ucp_conn_reject_message(lane->owner, "piece of data");
+        ucp_rndv_refuse(lane->owner, data, length, "piece of data");
         return;
     }
+    length -= sizeof(*header);
     if (ucp_data_is_flat(&request->data)) {
         ucs_copy(request->data.buffer + header->offset, header + 1, length);
         request->data.offset += length;
