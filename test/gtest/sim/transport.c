@@ -1,113 +1,21 @@
-#include "transport.h"
+/* Simulated lanes: how they open, make progress and end. */
+#include "lane.h"
 
-#include <ucs/datastruct/list.h>
 #include <ucs/sys/hashing.h>
 
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <sys/eventfd.h>
+#include <inttypes.h>
 #include <unistd.h>
-
-#define SIM_LOAN_KEY 1
-
-/* What the layer above owes a transport. */
-#define SIM_REQUIRE(condition) \
-    ((condition) ? (void)0 : (fprintf(stderr, "sim: broken rule: %s\n", #condition), abort()))
-
-typedef struct {
-    uct_domain_t super;
-    uct_resource_t resource;
-    uint8_t device;
-} sim_domain_t;
-
-typedef struct {
-    uct_iface_t super;
-    ucs_list_t link;
-    ucs_list_t lanes;
-    uint8_t device;
-    int wake_fd;
-} sim_iface_t;
-
-typedef struct {
-    ucs_list_t link;
-    bool is_lent; /* the payload is still in the sender's buffer */
-    bool is_asked;
-    char *place;
-    uint8_t id;
-    uint8_t header_length;
-    size_t length;
-    char data[];
-} sim_packet_t;
-
-typedef struct {
-    ucs_list_t link;
-    uct_completion_t *comp;
-    sim_packet_t *packet; /* NULL for a flush, or once the other end is gone */
-    const void *payload;
-    uct_rma_t rma;
-    bool is_put;
-} sim_op_t;
-
-typedef struct sim_lane {
-    uct_lane_t super;
-    ucs_list_t link;
-    struct sim_lane *other; /* NULL once that end is destroyed */
-    bool is_offered;        /* the peer opened it, and `accepted` is yet to come */
-    bool is_connected;
-    bool is_reported;
-    bool is_closing;
-    ucs_status_t failure;
-    uint32_t refused_ids;
-    unsigned loans;
-    unsigned num_packets;
-    ucs_list_t packets; /* to be delivered here */
-    ucs_list_t sends;   /* these complete in order */
-    ucs_list_t rmas;
-} sim_lane_t;
-
-typedef struct {
-    uct_mem_t super;
-    ucs_list_t link;
-    size_t length;
-    unsigned access;
-} sim_mem_t;
 
 sim_settings_t sim_settings;
 sim_counts_t sim_counts;
 
 static const uct_transport_t sim_transport;
 static uint64_t sim_state;
-static ucs_list_t sim_ifaces  = {&sim_ifaces, &sim_ifaces};
-static ucs_list_t sim_regions = {&sim_regions, &sim_regions};
+static ucs_list_t sim_ifaces = {&sim_ifaces, &sim_ifaces};
 
 uint64_t sim_random(void)
 {
     return ucs_mix64(sim_state += 0x9e3779b97f4a7c15);
-}
-
-static sim_iface_t *sim_lane_iface(const sim_lane_t *lane)
-{
-    return (sim_iface_t *)lane->super.iface;
-}
-
-static bool sim_lane_is_among(const sim_lane_t *lane, unsigned devices)
-{
-    return devices & UCS_BIT(sim_lane_iface(lane)->device);
-}
-
-static void sim_lane_wake(const sim_lane_t *lane)
-{
-    if (lane != NULL && sim_lane_iface(lane)->wake_fd >= 0) {
-        eventfd_write(sim_lane_iface(lane)->wake_fd, 1);
-    }
-}
-
-static ucs_status_t sim_lane_break(sim_lane_t *lane, ucs_status_t status)
-{
-    lane->failure = lane->failure == UCS_OK ? status : lane->failure;
-    sim_lane_wake(lane);
-    return status;
 }
 
 void sim_break_lanes(const uct_worker_t *worker, unsigned devices)
@@ -121,232 +29,13 @@ void sim_break_lanes(const uct_worker_t *worker, unsigned devices)
     }
 }
 
-static ucs_status_t sim_lane_roll_fault(sim_lane_t *lane)
+static void sim_trace(const sim_lane_t *lane, const char *event, int number)
 {
-    if (!sim_chance(sim_settings.fault)) {
-        return UCS_OK;
+    if (sim_settings.is_traced) {
+        printf("    lane %02x to %02x, channel %" PRIx64 " on sim%u: %s %d\n",
+               (uint8_t)lane->super.iface->worker->id, (uint8_t)lane->super.key.worker_id,
+               lane->super.key.channel, sim_lane_iface(lane)->device, event, number);
     }
-    sim_counts.faults++;
-    return sim_lane_break(lane, UCS_ERR_ENDPOINT_TIMEOUT);
-}
-
-static bool sim_lane_is_full(const sim_lane_t *lane)
-{
-    return lane->other != NULL && lane->other->num_packets >= sim_settings.queue_depth;
-}
-
-static ucs_status_t sim_lane_admit(sim_lane_t *lane, uint8_t id)
-{
-    SIM_REQUIRE(!lane->is_closing);
-    if (lane->is_connected && lane->failure != UCS_OK && sim_chance(512)) {
-        return lane->failure;
-    }
-    if (!lane->is_connected || lane->failure != UCS_OK || sim_lane_is_full(lane) ||
-        (sim_settings.refused_ids & UCS_BIT(id)) || sim_chance(sim_settings.refuse)) {
-        lane->refused_ids |= UCS_BIT(id);
-        return UCS_ERR_NO_RESOURCE;
-    }
-    return sim_lane_roll_fault(lane);
-}
-
-static ucs_status_t sim_finish_now(uct_completion_t *comp)
-{
-    if (comp == NULL || !sim_chance(sim_settings.done_inline)) {
-        return UCS_OK;
-    }
-    SIM_REQUIRE(comp->count > 0);
-    uct_completion_done(comp, UCS_OK);
-    return UCS_INPROGRESS;
-}
-
-static void sim_packet_post(sim_lane_t *lane, sim_packet_t *packet)
-{
-    sim_counts.sent[packet->id]++;
-    ucs_list_add_tail(&lane->other->packets, &packet->link);
-    lane->other->num_packets++;
-    sim_lane_wake(lane->other);
-}
-
-static ucs_status_t sim_send(uct_lane_t *base, const uct_message_t *message, uct_completion_t *comp)
-{
-    sim_lane_t *lane    = (sim_lane_t *)base;
-    size_t length       = message->header_length + message->length;
-    ucs_status_t status = sim_lane_admit(lane, message->id);
-
-    SIM_REQUIRE(length <= base->max_message && message->header_length <= UCT_MAX_HEADER);
-    SIM_REQUIRE(comp != NULL || message->pack == NULL);
-    if (status != UCS_OK) {
-        return status;
-    }
-    bool defers =
-        comp != NULL && (!ucs_list_is_empty(&lane->sends) || sim_chance(sim_settings.defer));
-    sim_packet_t *packet = malloc(sizeof(*packet) + length);
-    sim_op_t *op         = defers ? malloc(sizeof(*op)) : NULL;
-    if (packet == NULL || (defers && op == NULL)) {
-        free(packet);
-        free(op);
-        return sim_lane_break(lane, UCS_ERR_NO_MEMORY);
-    }
-    uct_message_t part    = *message;
-    bool lends            = defers && message->pack == NULL && message->length > 0;
-    part.length           = lends ? 0 : part.length;
-    *packet               = (sim_packet_t){.is_lent = lends, .id = message->id};
-    packet->length        = uct_message_write(&part, packet->data) + (lends ? message->length : 0);
-    packet->header_length = message->header_length;
-    sim_packet_post(lane, packet);
-    if (!defers) {
-        return sim_finish_now(comp);
-    }
-    *op = (sim_op_t){.comp = comp, .packet = lends ? packet : NULL, .payload = message->payload};
-    ucs_list_add_tail(&lane->sends, &op->link);
-    return UCS_INPROGRESS;
-}
-
-static bool sim_inject(uct_lane_t *base, uint8_t id, uint64_t header, const void *payload,
-                       size_t length)
-{
-    sim_lane_t *lane      = (sim_lane_t *)base;
-    uct_message_t message = {id, 0, sizeof(header), &header, payload, length, NULL};
-
-    SIM_REQUIRE(length <= base->max_inject && !lane->is_closing);
-    if (lane->failure != UCS_OK || !ucs_list_is_empty(&lane->sends) || sim_lane_is_full(lane) ||
-        (sim_settings.refused_ids & UCS_BIT(id)) || sim_chance(sim_settings.refuse)) {
-        return false;
-    }
-    sim_packet_t *packet = malloc(sizeof(*packet) + sizeof(header) + length);
-    if (packet != NULL) {
-        *packet        = (sim_packet_t){.id = id, .header_length = sizeof(header)};
-        packet->length = uct_message_write(&message, packet->data);
-        sim_packet_post(lane, packet);
-    }
-    return packet != NULL;
-}
-
-static ucs_status_t sim_flush(uct_lane_t *base, uct_completion_t *comp)
-{
-    sim_lane_t *lane = (sim_lane_t *)base;
-
-    if (lane->failure != UCS_OK || ucs_list_is_empty(&lane->sends)) {
-        return lane->failure;
-    }
-    sim_op_t *op = calloc(1, sizeof(*op));
-    if (op == NULL) {
-        return sim_lane_break(lane, UCS_ERR_NO_MEMORY);
-    }
-    op->comp = comp;
-    ucs_list_add_tail(&lane->sends, &op->link);
-    return UCS_INPROGRESS;
-}
-
-static bool sim_key_allows(const uct_rma_t *rma, unsigned access)
-{
-    ucs_list_for_each(sim_mem_t, mem, &sim_regions, link) {
-        if (mem->super.key == rma->remote.key) {
-            return (mem->access & access) && ucs_range_contains(mem->super.address, mem->length,
-                                                                rma->remote.address, rma->length);
-        }
-    }
-    return rma->remote.key == SIM_LOAN_KEY;
-}
-
-static ucs_status_t sim_rma_run(sim_lane_t *lane, const uct_rma_t *rma, bool is_put)
-{
-    void *remote = (void *)rma->remote.address;
-
-    if (lane->other == NULL) {
-        return UCS_ERR_CONNECTION_RESET;
-    }
-    if (sim_chance(sim_settings.unsupported)) {
-        return UCS_ERR_UNSUPPORTED;
-    }
-    if (!sim_key_allows(rma, is_put ? UCT_ACCESS_WRITE : UCT_ACCESS_READ)) {
-        return sim_lane_break(lane, UCS_ERR_INVALID_ADDR);
-    }
-    memmove(is_put ? remote : rma->buffer, is_put ? rma->buffer : remote, rma->length);
-    return sim_lane_roll_fault(lane);
-}
-
-static ucs_status_t sim_rma(sim_lane_t *lane, const uct_rma_t *rma, bool is_put,
-                            uct_completion_t *comp)
-{
-    ucs_status_t status = sim_lane_admit(lane, SIM_ID_RMA);
-
-    SIM_REQUIRE(rma->length > 0 && rma->length <= lane->super.max_rma);
-    if (status != UCS_OK) {
-        return status;
-    }
-    sim_counts.sent[SIM_ID_RMA]++;
-    if (!sim_lane_is_among(lane, sim_settings.held_rma) && !sim_chance(sim_settings.defer)) {
-        status = sim_rma_run(lane, rma, is_put);
-        return status == UCS_OK ? sim_finish_now(comp) : status;
-    }
-    sim_op_t *op = malloc(sizeof(*op));
-    if (op == NULL) {
-        return UCS_ERR_UNSUPPORTED;
-    }
-    *op = (sim_op_t){.comp = comp, .rma = *rma, .is_put = is_put};
-    (sim_chance(512) ? ucs_list_add_head : ucs_list_add_tail)(&lane->rmas, &op->link);
-    sim_counts.rma_in_flight++;
-    return UCS_INPROGRESS;
-}
-
-static ucs_status_t sim_get(uct_lane_t *lane, const uct_rma_t *rma, uct_completion_t *comp)
-{
-    return sim_rma((sim_lane_t *)lane, rma, false, comp);
-}
-
-static ucs_status_t sim_put(uct_lane_t *lane, const uct_rma_t *rma, uct_completion_t *comp)
-{
-    return sim_rma((sim_lane_t *)lane, rma, true, comp);
-}
-
-static ucs_status_t sim_mem_create(void *address, size_t length, unsigned access, uint64_t key,
-                                   uct_mem_t **mem_p)
-{
-    sim_mem_t *mem = sim_chance(sim_settings.unsupported) ? NULL : malloc(sizeof(*mem));
-
-    if (mem == NULL) {
-        return UCS_ERR_NO_MEMORY;
-    }
-    *mem = (sim_mem_t){{(uintptr_t)address, key}, .length = length, .access = access};
-    ucs_list_init(&mem->link);
-    if (key != SIM_LOAN_KEY) {
-        ucs_list_add_tail(&sim_regions, &mem->link);
-    }
-    sim_counts.loans++;
-    *mem_p = &mem->super;
-    return UCS_OK;
-}
-
-static ucs_status_t sim_mem_reg(uct_domain_t *domain, void *address, size_t length, unsigned access,
-                                uct_mem_t **mem_p)
-{
-    return sim_mem_create(address, length, access, sim_random() | 2, mem_p);
-}
-
-static void sim_mem_dereg(uct_domain_t *domain, uct_mem_t *mem)
-{
-    ucs_list_del(&((sim_mem_t *)mem)->link);
-    sim_counts.loans--;
-    free(mem);
-}
-
-static ucs_status_t sim_lend(uct_lane_t *lane, void *address, size_t length, unsigned access,
-                             uct_mem_t **mem_p)
-{
-    ucs_status_t status = sim_mem_create(address, length, access, SIM_LOAN_KEY, mem_p);
-
-    ((sim_lane_t *)lane)->loans += status == UCS_OK;
-    return status;
-}
-
-static void sim_take_back(uct_lane_t *base, uct_mem_t *mem)
-{
-    sim_lane_t *lane = (sim_lane_t *)base;
-
-    SIM_REQUIRE(lane->loans > 0);
-    lane->loans--;
-    sim_mem_dereg(NULL, mem);
 }
 
 static sim_lane_t *sim_lane_create(sim_iface_t *iface, const uct_lane_key_t *key)
@@ -400,6 +89,7 @@ static ucs_status_t sim_lane_open(uct_iface_t *base, const uct_peer_t *peer, uin
 
     ucs_list_for_each(sim_lane_t, offered, &iface->lanes, link) {
         if (offered->is_offered && uct_lane_key_equal(&offered->super.key, &key)) {
+            sim_trace(offered, "merges, with messages:", (int)offered->num_packets);
             offered->is_offered = false;
             *lane_p             = &offered->super;
             return UCS_OK;
@@ -411,6 +101,7 @@ static ucs_status_t sim_lane_open(uct_iface_t *base, const uct_peer_t *peer, uin
     }
     *lane_p     = &lane->super;
     lane->other = remote == iface ? lane : remote ? sim_lane_create(remote, &reverse) : NULL;
+    sim_trace(lane, "opens, with other ends:", lane->other != NULL);
     if (lane->other == NULL) {
         lane->failure = UCS_ERR_UNREACHABLE;
         return UCS_OK;
@@ -431,6 +122,7 @@ static void sim_lane_close(uct_lane_t *base)
     sim_lane_t *lane = (sim_lane_t *)base;
 
     SIM_REQUIRE(!lane->is_closing);
+    sim_trace(lane, "closes, with status", lane->failure);
     lane->is_closing = true;
 }
 
@@ -523,6 +215,7 @@ static void sim_step_receive(sim_lane_t *lane)
     ucs_list_del(&packet->link);
     lane->num_packets--;
     sim_lane_wake(lane->other);
+    sim_trace(lane, "delivers id", packet->id);
     if (packet->place != NULL) {
         memcpy(packet->place, packet->data + packet->header_length, payload);
         worker->upcalls->placed(&lane->super);
@@ -534,6 +227,7 @@ static void sim_step_receive(sim_lane_t *lane)
 
 static void sim_step_accept(sim_lane_t *lane)
 {
+    sim_trace(lane, "is accepted, with messages:", (int)lane->num_packets);
     lane->is_offered = false;
     lane->super.iface->worker->upcalls->accepted(&lane->super);
 }
@@ -546,6 +240,7 @@ static void sim_step_writable(sim_lane_t *lane)
 
 static void sim_step_fail(sim_lane_t *lane)
 {
+    sim_trace(lane, "fails, with status", lane->failure);
     lane->is_reported = true;
     lane->super.iface->worker->upcalls->failed(&lane->super, lane->failure);
 }

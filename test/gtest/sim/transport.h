@@ -23,7 +23,8 @@ typedef struct {
     unsigned unreachable_devices; /* a bit each */
 
     unsigned queue_depth; /* undelivered messages of a lane */
-    bool places;          /* asks where payloads should land */
+    bool is_traced;
+    bool places; /* asks where payloads should land */
 
     /* Chances, out of 1024. */
     unsigned refuse;      /* UCS_ERR_NO_RESOURCE */

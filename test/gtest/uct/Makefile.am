@@ -1,8 +1,10 @@
 ## The transports, below the protocol layer.
 
+sim_transport = test/gtest/sim/lane.h test/gtest/sim/post.c \
+    test/gtest/sim/transport.c test/gtest/sim/transport.h
+
 check_PROGRAMS   += gtest_uct
-gtest_uct_SOURCES = \
-    test/gtest/sim/transport.c test/gtest/sim/transport.h \
+gtest_uct_SOURCES = $(sim_transport) \
     test/gtest/uct/contract.cc \
     test/gtest/uct/station.cc test/gtest/uct/station.h
 gtest_uct_LDADD = $(GTEST_LIBS)
