@@ -17,14 +17,42 @@
 /* About as long as a chunk takes; a helper slower than that has lost its core. */
 #define UCT_SHM_HELPER_PATIENCE (100 * UCS_USEC)
 
+/* Too short for a peer's pid to pass to another program that has memory at the same address. */
+#define UCT_SHM_PROOF_TIME UCS_MSEC
+
+/* Reads the peer's worker id behind the data, in the same call and so from the same process. */
+static ucs_status_t uct_shm_cma_read_proven(uct_shm_lane_t *lane, void *buffer,
+                                            uint64_t remote_address, size_t length)
+{
+    const uct_shm_inbox_t *inbox = lane->peer->inbox;
+    uint64_t id                  = 0;
+    struct iovec local[]         = {{buffer, length}, {&id, sizeof(id)}};
+    struct iovec remote[]        = {{(void *)remote_address, length},
+                                    {(void *)inbox->id_address, sizeof(id)}};
+    ssize_t done                 = process_vm_readv((pid_t)inbox->pid, local, 2, remote, 2, 0);
+
+    if (done != (ssize_t)(length + sizeof(id))) {
+        return done < 0 && errno == ESRCH ? UCS_ERR_CONNECTION_RESET : UCS_ERR_UNSUPPORTED;
+    }
+    lane->cma.proven_at = id == lane->super.key.worker_id ? ucs_time_now() : 0;
+    return lane->cma.proven_at != 0 ? UCS_OK : UCS_ERR_CONNECTION_RESET;
+}
+
 static ucs_status_t uct_shm_cma_call(uct_shm_lane_t *lane, bool is_put, void *buffer,
                                      uint64_t remote_address, size_t length)
 {
     struct iovec local  = {buffer, length};
     struct iovec remote = {(void *)remote_address, length};
     pid_t pid           = (pid_t)lane->peer->inbox->pid;
-    ssize_t done = (is_put ? process_vm_writev : process_vm_readv)(pid, &local, 1, &remote, 1, 0);
 
+    if (lane->super.watched || ucs_time_now() - lane->cma.proven_at > UCT_SHM_PROOF_TIME) {
+        ucs_status_t status =
+            uct_shm_cma_read_proven(lane, buffer, remote_address, is_put ? 0 : length);
+        if (status != UCS_OK || !is_put) {
+            return status;
+        }
+    }
+    ssize_t done = (is_put ? process_vm_writev : process_vm_readv)(pid, &local, 1, &remote, 1, 0);
     if (done == (ssize_t)length) {
         return UCS_OK;
     }
@@ -34,15 +62,11 @@ static ucs_status_t uct_shm_cma_call(uct_shm_lane_t *lane, bool is_put, void *bu
 
 static bool uct_shm_cma_prove(uct_shm_lane_t *lane)
 {
-    uint64_t id = 0;
-
-    if (lane->cma.proven || lane->super.caps == 0) {
-        return lane->cma.proven;
+    if (lane->cma.proven_at != 0 || lane->super.caps == 0) {
+        return lane->super.caps != 0;
     }
-    ucs_status_t status =
-        uct_shm_cma_call(lane, false, &id, lane->peer->inbox->id_address, sizeof(id));
-    lane->cma.proven = status == UCS_OK && id == lane->super.key.worker_id;
-    if (!lane->cma.proven) {
+    ucs_status_t status = uct_shm_cma_read_proven(lane, NULL, 0, 0);
+    if (status != UCS_OK) {
         lane->super.caps = 0;
     }
     if (status == UCS_ERR_UNSUPPORTED) {
@@ -51,7 +75,7 @@ static bool uct_shm_cma_prove(uct_shm_lane_t *lane)
                      "kernel.yama.ptrace_scope and the container's seccomp profile",
                      strerror(errno));
     }
-    return lane->cma.proven;
+    return status == UCS_OK;
 }
 
 static bool uct_shm_peer_has_closed(const uct_shm_lane_t *lane)
@@ -94,6 +118,8 @@ static ucs_status_t uct_shm_cma_verdict(uct_shm_lane_t *lane, bool is_put, const
     }
     if (status == UCS_ERR_CONNECTION_RESET) {
         uct_shm_lane_break(lane, status);
+    } else if (status == UCS_ERR_UNSUPPORTED) {
+        lane->cma.proven_at = 0; /* if the right has been lost, the next proof finds out for good */
     }
     return status;
 }

@@ -6,9 +6,15 @@
 #include <sys/mman.h>
 
 static pthread_mutex_t uct_shm_mappings_lock = PTHREAD_MUTEX_INITIALIZER;
-static ucs_hash_t uct_shm_mappings; /* by worker id */
+static ucs_hash_t uct_shm_mappings; /* by uct_shm_mapping_key */
 
-static uct_shm_mapping_t *uct_shm_mapping_add(uct_shm_inbox_t *inbox, uint64_t worker_id)
+/* A worker has at most one inbox of each kind. */
+static uint64_t uct_shm_mapping_key(uint64_t worker_id, bool sysv)
+{
+    return worker_id + sysv;
+}
+
+static uct_shm_mapping_t *uct_shm_mapping_add(uct_shm_inbox_t *inbox, uint64_t key)
 {
     uct_shm_mapping_t *mapping = inbox == NULL ? NULL : calloc(1, sizeof(*mapping));
 
@@ -25,7 +31,7 @@ static uct_shm_mapping_t *uct_shm_mapping_add(uct_shm_inbox_t *inbox, uint64_t w
     if (uct_shm_mappings.buckets == NULL) {
         ucs_hash_init(&uct_shm_mappings);
     }
-    ucs_hash_insert(&uct_shm_mappings, &mapping->node, worker_id);
+    ucs_hash_insert(&uct_shm_mappings, &mapping->node, key);
     return mapping;
 }
 
@@ -34,7 +40,7 @@ uct_shm_mapping_t *uct_shm_inbox_create(bool sysv, uint64_t worker_id, uct_shm_n
     uct_shm_inbox_t *inbox = uct_shm_segment_create(sysv, NULL, sizeof(*inbox), name);
 
     pthread_mutex_lock(&uct_shm_mappings_lock);
-    uct_shm_mapping_t *mapping = uct_shm_mapping_add(inbox, worker_id);
+    uct_shm_mapping_t *mapping = uct_shm_mapping_add(inbox, uct_shm_mapping_key(worker_id, sysv));
     pthread_mutex_unlock(&uct_shm_mappings_lock);
     if (mapping == NULL && inbox != NULL) {
         uct_shm_segment_withdraw(name);
@@ -44,8 +50,10 @@ uct_shm_mapping_t *uct_shm_inbox_create(bool sysv, uint64_t worker_id, uct_shm_n
 
 uct_shm_mapping_t *uct_shm_inbox_attach(const uct_shm_name_t *name, uint64_t worker_id)
 {
+    uint64_t key = uct_shm_mapping_key(worker_id, name->pid == 0);
+
     pthread_mutex_lock(&uct_shm_mappings_lock);
-    uct_shm_mapping_t *mapping = (uct_shm_mapping_t *)ucs_hash_find(&uct_shm_mappings, worker_id);
+    uct_shm_mapping_t *mapping = (uct_shm_mapping_t *)ucs_hash_find(&uct_shm_mappings, key);
     if (mapping != NULL) {
         mapping->users++;
     } else {
@@ -55,7 +63,7 @@ uct_shm_mapping_t *uct_shm_inbox_attach(const uct_shm_name_t *name, uint64_t wor
             inbox = NULL;
             errno = ENOENT;
         }
-        mapping = uct_shm_mapping_add(inbox, worker_id);
+        mapping = uct_shm_mapping_add(inbox, key);
     }
     pthread_mutex_unlock(&uct_shm_mappings_lock);
     return mapping;

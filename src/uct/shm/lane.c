@@ -4,6 +4,7 @@
 #include <ucs/debug/log.h>
 
 #include <errno.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -37,9 +38,12 @@ static ucs_status_t uct_shm_lane_connect(uct_shm_lane_t *lane, const uct_shm_add
 
     lane->peer = uct_shm_inbox_attach(&address->inbox, lane->super.key.worker_id);
     if (lane->peer == NULL) {
-        bool gone = errno == ENOENT || errno == EINVAL || errno == EIDRM;
-        ucs_log(gone ? UCS_LOG_LEVEL_DIAG : UCS_LOG_LEVEL_WARN,
-                "cannot map the shared memory of a peer on this host: %s", strerror(errno));
+        snprintf(lane->super.trouble, sizeof(lane->super.trouble), "%s", strerror(errno));
+        if (errno != ENOENT && errno != EINVAL && errno != EIDRM) {
+            ucs_warn_once("cannot map the shared memory of a peer on this host (%s): have them "
+                          "share an IPC namespace, or see ulimit -v",
+                          lane->super.trouble);
+        }
         return UCS_ERR_UNREACHABLE;
     }
     uct_shm_inbox_t *inbox = lane->peer->inbox;
@@ -55,7 +59,7 @@ static ucs_status_t uct_shm_lane_connect(uct_shm_lane_t *lane, const uct_shm_add
         return UCS_ERR_UNREACHABLE;
     }
     lane->super.peer_domain_id = inbox->domain_id;
-    if (domain->cma != NULL && inbox->allows_cma && inbox->pid_namespace == domain->pid_namespace) {
+    if (domain->allows_cma && inbox->allows_cma && inbox->pid_namespace == domain->pid_namespace) {
         lane->super.caps    = UCT_LANE_CAP_GET | UCT_LANE_CAP_PUT;
         lane->super.max_rma = 256 * UCS_MIB;
     }
@@ -68,20 +72,18 @@ static uct_shm_lane_t *uct_shm_lane_create(uct_shm_iface_t *iface, const uct_lan
                                            const uct_shm_address_t *address, const uint64_t *secret,
                                            uint64_t answers)
 {
-    const uct_shm_domain_t *domain = uct_shm_iface_domain(iface);
-    const uct_resource_t *resource = address->inbox.pid == 0 ? domain->sysv : domain->posix;
-    uct_shm_lane_t *lane           = calloc(1, sizeof(*lane));
+    uct_shm_lane_t *lane = calloc(1, sizeof(*lane));
 
     if (lane == NULL) {
         return NULL;
     }
     uct_lane_init(&lane->super, &iface->super, key);
-    lane->super.resource = resource != NULL ? resource : domain->resources;
-    lane->serial         = ++iface->last_serial;
-    lane->peer_sleeps    = address->sleeps;
+    lane->serial      = ++iface->last_serial;
+    lane->peer_sleeps = address->sleeps;
     ucs_list_init(&lane->waiting_link);
     ucs_list_add_tail(&iface->lanes, &lane->link);
     ucs_hash_insert(&iface->unjoined, &lane->unjoined, uct_lane_key_hash(key));
+    uct_poller_activate(&iface->super.poller);
     uct_poller_schedule(&iface->super.poller, iface->next_check);
 
     ucs_status_t status = uct_shm_lane_connect(lane, address, secret, answers);

@@ -7,6 +7,7 @@
 #define UCT_SHM_ALWAYS_HOT 2  /* this many idle rings cost too little to be worth a bell */
 
 #define UCT_SHM_COOL_PERIOD       UCS_MSEC
+#define UCT_SHM_STANDBY_PERIOD    UCS_MSEC
 #define UCT_SHM_CHECK_PERIOD      (25 * UCS_MSEC) /* for peers whose failure is handled */
 #define UCT_SHM_FULL_CHECK_PERIOD UCS_SEC
 
@@ -294,7 +295,11 @@ unsigned uct_shm_tick(uct_poller_t *poller, ucs_time_t now)
             uct_shm_sweep_abandoned(iface);
         }
     }
-    if (iface->num_hot > UCT_SHM_ALWAYS_HOT) {
+    if (iface->is_standby && ucs_list_is_empty(&iface->lanes)) {
+        uct_poller_deactivate(poller);
+        uct_poller_schedule(poller, now + UCT_SHM_STANDBY_PERIOD);
+        count += uct_shm_answer_bells(iface);
+    } else if (iface->num_hot > UCT_SHM_ALWAYS_HOT) {
         uct_poller_schedule(poller, now + UCT_SHM_COOL_PERIOD);
     } else if (!ucs_list_is_empty(&iface->lanes) || iface->num_abandoned > 0) {
         uct_poller_schedule(poller, iface->next_check);
@@ -306,6 +311,9 @@ ucs_status_t uct_shm_arm(uct_poller_t *poller, ucs_time_t *deadline)
 {
     uct_shm_iface_t *iface = (uct_shm_iface_t *)poller;
 
+    if (!(poller->worker->active & poller->bit)) {
+        uct_poller_schedule(poller, 0); /* the next progress call looks at the bells */
+    }
     uct_shm_wake_clear(iface);
     (void)__atomic_exchange_n(&iface->inbox->sleeping, 1, __ATOMIC_SEQ_CST);
     ucs_list_for_each(uct_shm_lane_t, lane, &iface->waiting, waiting_link) {

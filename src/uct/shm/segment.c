@@ -121,7 +121,22 @@ void *uct_shm_segment_attach(const uct_shm_name_t *name, size_t length)
     return base;
 }
 
+/* A process that has turned undumpable hides its descriptors, and so does a zombie. */
+static bool uct_shm_process_is_running(uint32_t pid)
+{
+    char text[UCT_SHM_PATH_MAX] = "";
+
+    snprintf(text, sizeof(text), "/proc/%u/statm", pid);
+    int fd       = open(text, O_RDONLY | O_CLOEXEC);
+    bool is_live = fd >= 0 ? read(fd, text, 1) == 1 && text[0] != '0' : errno == EMFILE;
+    if (fd >= 0) {
+        close(fd);
+    }
+    return is_live;
+}
+
 bool uct_shm_segment_exists(const uct_shm_name_t *name)
 {
-    return uct_shm_segment_size(name) != 0;
+    return uct_shm_segment_size(name) != 0 ||
+           (name->pid != 0 && errno == EACCES && uct_shm_process_is_running(name->pid));
 }

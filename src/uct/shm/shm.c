@@ -24,45 +24,48 @@ _Static_assert(sizeof(uct_shm_name_t) == sizeof(uct_shared_key_t), "a key is a s
 
 extern const uct_transport_t uct_shm_transport;
 
-static const uct_resource_t *uct_shm_domain_select(uct_shm_domain_t *domain,
-                                                   uct_selection_t *selection, const char *name)
+static ucs_status_t uct_shm_domain_open(bool is_sysv, bool allows_cma, bool is_last,
+                                        uct_domain_list_t *list)
 {
-    if (!uct_selection_has_transport(selection, name)) {
-        return NULL;
-    }
-    domain->resources[domain->super.num_resources] = (uct_resource_t){name, "memory"};
-    return &domain->resources[domain->super.num_resources++];
-}
-
-static ucs_status_t uct_shm_domains_open(uct_selection_t *selection, const ucs_config_t *config,
-                                         uct_domain_list_t *list)
-{
-    uct_shm_config_t options;
-    ucs_status_t status = ucs_config_fill(config, uct_shm_options, &options);
-
-    if (status != UCS_OK) {
-        return status;
-    }
     uct_shm_domain_t *domain = calloc(1, sizeof(*domain));
+
     if (domain == NULL) {
         return UCS_ERR_NO_MEMORY;
     }
     uct_domain_init(&domain->super, &uct_shm_transport);
-    domain->super.resources = domain->resources;
-    domain->sysv            = uct_shm_domain_select(domain, selection, "sysv");
-    domain->posix           = uct_shm_domain_select(domain, selection, "posix");
-    domain->cma             = uct_shm_domain_select(domain, selection, "cma");
-    if (!uct_selection_has_device(selection, UCT_DEVICE_SHM, "memory") ||
-        (domain->sysv == NULL && domain->posix == NULL)) {
-        free(domain);
-        return UCS_OK;
+    domain->resources[0]        = (uct_resource_t){is_sysv ? "sysv" : "posix", "memory"};
+    domain->resources[1]        = (uct_resource_t){"cma", "memory"};
+    domain->super.resources     = domain->resources;
+    domain->super.num_resources = allows_cma && is_last ? 2 : 1;
+    domain->is_sysv             = is_sysv;
+    domain->is_last             = is_last;
+    domain->allows_cma          = allows_cma;
+    domain->ipc_namespace       = ucs_namespace_id(UCS_NAMESPACE_IPC);
+    domain->pid_namespace       = ucs_namespace_id(UCS_NAMESPACE_PID);
+    return uct_domain_append(list, &domain->super);
+}
+
+/* System V comes first: it needs neither a descriptor nor the right to look into /proc. */
+static ucs_status_t uct_shm_domains_open(uct_selection_t *selection, const ucs_config_t *config,
+                                         uct_domain_list_t *list)
+{
+    bool sysv  = uct_selection_has_transport(selection, "sysv");
+    bool posix = uct_selection_has_transport(selection, "posix");
+    bool cma   = uct_selection_has_transport(selection, "cma");
+    uct_shm_config_t options;
+    ucs_status_t status = ucs_config_fill(config, uct_shm_options, &options);
+
+    if (status != UCS_OK || !(sysv || posix) ||
+        !uct_selection_has_device(selection, UCT_DEVICE_SHM, "memory")) {
+        return status;
     }
-    domain->ipc_namespace = ucs_namespace_id(UCS_NAMESPACE_IPC);
-    domain->pid_namespace = ucs_namespace_id(UCS_NAMESPACE_PID);
-    if (domain->cma != NULL && options.allow_ptrace) {
+    if (cma && options.allow_ptrace) {
         prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY, 0, 0, 0); /* fails without Yama */
     }
-    return uct_domain_append(list, &domain->super);
+    if (sysv) {
+        status = uct_shm_domain_open(true, cma, !posix, list);
+    }
+    return posix && status == UCS_OK ? uct_shm_domain_open(false, cma, true, list) : status;
 }
 
 static void uct_shm_domain_close(uct_domain_t *domain)
@@ -71,19 +74,13 @@ static void uct_shm_domain_close(uct_domain_t *domain)
 }
 
 /* Peers keep an inbox in being, so a second segment, which only we map, shows that we live. */
-static bool uct_shm_iface_create_sysv(uct_shm_iface_t *iface, uct_shm_name_t *life)
+static void uct_shm_iface_create_sysv(uct_shm_iface_t *iface, uct_shm_name_t *life)
 {
     iface->life = uct_shm_segment_create(true, NULL, ucs_page_size(), life);
-    if (iface->life == NULL) {
-        return false;
+    if (iface->life != NULL) {
+        madvise(iface->life, ucs_page_size(), MADV_DONTFORK);
+        iface->mapping = uct_shm_inbox_create(true, iface->super.worker->id, &iface->address.inbox);
     }
-    madvise(iface->life, ucs_page_size(), MADV_DONTFORK);
-    iface->mapping = uct_shm_inbox_create(true, iface->super.worker->id, &iface->address.inbox);
-    if (iface->mapping == NULL) {
-        munmap(iface->life, ucs_page_size());
-        iface->life = NULL;
-    }
-    return iface->mapping != NULL;
 }
 
 static ucs_status_t uct_shm_iface_create_inbox(uct_shm_iface_t *iface)
@@ -92,15 +89,19 @@ static ucs_status_t uct_shm_iface_create_inbox(uct_shm_iface_t *iface)
     const uct_worker_t *worker     = iface->super.worker;
     uct_shm_name_t life;
 
-    /* System V comes first: it needs neither a descriptor nor the right to look into /proc. */
-    if (domain->sysv == NULL || !uct_shm_iface_create_sysv(iface, &life)) {
+    if (domain->is_sysv) {
+        uct_shm_iface_create_sysv(iface, &life);
+    } else {
         iface->mapping = uct_shm_inbox_create(false, worker->id, &iface->address.inbox);
         life           = iface->address.inbox;
     }
+    if (iface->mapping == NULL && domain->is_last && !iface->is_standby) {
+        ucs_warn_once("shared memory is left out, since %zu MiB of it cannot be mapped (%s): see "
+                      "ulimit -n, ulimit -v and kernel.shmmni",
+                      sizeof(uct_shm_inbox_t) / UCS_MIB, strerror(errno));
+    }
     if (iface->mapping == NULL) {
-        return ucs_errno_status("creating %zu MiB of shared address space (UCX_TLS=^sm does "
-                                "without)",
-                                sizeof(uct_shm_inbox_t) / UCS_MIB);
+        return UCS_ERR_NO_DEVICE;
     }
     uct_shm_inbox_t *inbox = iface->inbox = iface->mapping->inbox;
     ucs_numa_prefer(inbox, sizeof(*inbox), -1);
@@ -111,21 +112,21 @@ static ucs_status_t uct_shm_iface_create_inbox(uct_shm_iface_t *iface)
     inbox->life          = life;
     inbox->pid           = (uint32_t)getpid();
     inbox->pid_namespace = domain->pid_namespace;
-    inbox->allows_cma    = domain->cma != NULL;
+    inbox->allows_cma    = domain->allows_cma;
     return UCS_OK;
 }
 
 static void uct_shm_iface_close(uct_iface_t *base)
 {
     uct_shm_iface_t *iface = (uct_shm_iface_t *)base;
-    ucs_time_t deadline    = ucs_time_now() + UCS_SEC;
 
     ucs_list_for_each(uct_shm_lane_t, lane, &iface->lanes, link) {
         if (!lane->closing) {
             uct_shm_lane_close(&lane->super);
         }
-        for (unsigned spins = 0; uct_shm_lane_is_in_use(lane) && ucs_time_now() < deadline;) {
-            ucs_spin_wait(&spins);
+        /* No time limit would be safe: a writer that is stopped may resume. */
+        for (unsigned spins = 0; uct_shm_lane_is_in_use(lane); ucs_spin_wait(&spins)) {
+            lane->peer_dead = !uct_shm_inbox_is_alive(lane->peer, ucs_time_now() - UCS_MSEC);
         }
         uct_shm_lane_free(lane);
     }
@@ -146,6 +147,16 @@ static void uct_shm_iface_close(uct_iface_t *base)
     free(iface);
 }
 
+static bool uct_shm_worker_has_iface(const uct_worker_t *worker)
+{
+    for (unsigned i = 0; i < UCT_MAX_POLLERS; i++) {
+        if (worker->pollers[i] != NULL && worker->pollers[i]->ops.progress == uct_shm_progress) {
+            return true;
+        }
+    }
+    return false;
+}
+
 static ucs_status_t uct_shm_iface_open(uct_domain_t *domain, uct_worker_t *worker, uint8_t index,
                                        uct_iface_t **iface_p)
 {
@@ -154,6 +165,7 @@ static ucs_status_t uct_shm_iface_open(uct_domain_t *domain, uct_worker_t *worke
     if (iface == NULL) {
         return UCS_ERR_NO_MEMORY;
     }
+    iface->is_standby = uct_shm_worker_has_iface(worker);
     uct_iface_init(&iface->super, domain, worker, index);
     ucs_list_init(&iface->waiting);
     ucs_list_init(&iface->lanes);
@@ -180,7 +192,11 @@ static ucs_status_t uct_shm_iface_open(uct_domain_t *domain, uct_worker_t *worke
     iface->super.rma_threshold  = 16 * UCS_KIB;
     iface->super.latency        = 100e-9;
     iface->super.bandwidth      = 10e9;
-    uct_poller_activate(&iface->super.poller);
+    if (iface->is_standby) {
+        uct_poller_schedule(&iface->super.poller, 0);
+    } else {
+        uct_poller_activate(&iface->super.poller);
+    }
     *iface_p = &iface->super;
     return UCS_OK;
 }
@@ -201,10 +217,11 @@ static unsigned uct_shm_reachable(const uct_iface_t *base, const uct_peer_t *pee
         *why = "its shared memory has another layout version";
     } else if (address->user != iface->address.user) {
         *why = "it belongs to another user";
-    } else if (!uct_shm_domain_can_name(uct_shm_iface_domain(iface), &address->inbox)) {
-        *why = address->inbox.pid == 0
-                   ? "it is in another IPC namespace (share that, or set UCX_TLS=^sysv)"
-                   : "it is in another PID namespace";
+    } else if ((address->inbox.pid == 0) != (iface->address.inbox.pid == 0)) {
+        *why = "it has the other kind of shared memory";
+    } else if (address->inbox.name_space != iface->address.inbox.name_space) {
+        *why = address->inbox.pid == 0 ? "it is in another IPC namespace"
+                                       : "it is in another PID namespace";
     } else if ((address->sleeps || iface->address.sleeps) &&
                address->net_namespace != iface->address.net_namespace) {
         *why = "wake-ups cannot cross into its network namespace";
@@ -221,7 +238,7 @@ static void *uct_shm_mem_alloc(uct_domain_t *base, void *fixed, size_t length,
     uct_shm_name_t name            = {0};
     void *memory                   = NULL;
 
-    if (domain->sysv != NULL) {
+    if (domain->is_sysv) {
         memory = uct_shm_segment_create(true, fixed, length, &name);
     }
     if (memory == NULL) {

@@ -17,10 +17,10 @@ enum {
 
 typedef struct {
     uct_domain_t super;
-    uct_resource_t resources[3];
-    const uct_resource_t *posix; /* each is NULL unless selected */
-    const uct_resource_t *sysv;
-    const uct_resource_t *cma;
+    uct_resource_t resources[2];
+    bool is_sysv; /* else its inboxes are memfds */
+    bool is_last; /* no other kind follows it */
+    bool allows_cma;
     uint32_t ipc_namespace;
     uint32_t pid_namespace;
 } uct_shm_domain_t;
@@ -64,7 +64,7 @@ typedef struct {
     uint64_t serial;
 
     struct {
-        bool proven;            /* the pid is the peer's, and we may read it */
+        ucs_time_t proven_at;   /* when the pid was last the peer's and readable; 0 for never */
         bool no_helper;         /* the peer may not reach us */
         uct_completion_t *comp; /* while the helper holds the last chunks of a job */
         uct_rma_t rma;
@@ -89,6 +89,9 @@ typedef struct {
     uct_shm_mapping_t *mapping;
     uct_shm_address_t address;
     void *life; /* a page that only this process maps; NULL with a memfd */
+    /* The worker has the other kind too. This one serves peers in another IPC namespace, and is
+     * polled by a timer until there is one. */
+    bool is_standby;
     int wake_fd;
     uint64_t last_serial;
     ucs_time_t next_check;

@@ -10,11 +10,13 @@
 #include <sys/un.h>
 #include <unistd.h>
 
-static socklen_t uct_shm_wake_address(uint64_t worker_id, struct sockaddr_un *address)
+static socklen_t uct_shm_wake_address(const uct_shm_iface_t *iface, uint64_t worker_id,
+                                      struct sockaddr_un *address)
 {
-    *address   = (struct sockaddr_un){.sun_family = AF_UNIX};
-    int length = snprintf(address->sun_path + 1, sizeof(address->sun_path) - 1,
-                          "laneway-%016" PRIx64, worker_id);
+    *address = (struct sockaddr_un){.sun_family = AF_UNIX};
+    int length =
+        snprintf(address->sun_path + 1, sizeof(address->sun_path) - 1, "laneway-%s-%016" PRIx64,
+                 iface->super.domain->resources->transport, worker_id);
     return (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + length);
 }
 
@@ -29,7 +31,7 @@ static ucs_status_t uct_shm_wake_open(uct_shm_iface_t *iface)
 ucs_status_t uct_shm_wake_listen(uct_shm_iface_t *iface)
 {
     struct sockaddr_un address;
-    socklen_t length    = uct_shm_wake_address(iface->super.worker->id, &address);
+    socklen_t length    = uct_shm_wake_address(iface, iface->super.worker->id, &address);
     ucs_status_t status = uct_shm_wake_open(iface);
 
     if (status != UCS_OK) {
@@ -57,7 +59,7 @@ void uct_shm_wake_peer(uct_shm_lane_t *lane)
         !__atomic_exchange_n(&lane->peer->inbox->sleeping, 0, __ATOMIC_SEQ_CST)) {
         return;
     }
-    socklen_t length = uct_shm_wake_address(lane->super.key.worker_id, &address);
+    socklen_t length = uct_shm_wake_address(iface, lane->super.key.worker_id, &address);
     for (int attempt = 0; attempt < 2; attempt++) {
         /* Unread datagrams count against the sender's socket, so the retry takes a fresh one. */
         int fd    = attempt == 0 && uct_shm_wake_open(iface) == UCS_OK
