@@ -11,3 +11,7 @@ simulate_SOURCES = $(sim_transport) \
 simulate_LDADD   = $(INTERNAL_LIBS)
 simulate_LDFLAGS = -Wl,--wrap=ucs_time_now,--wrap=ucs_random,--wrap=ucs_log_write \
     -Wl,--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=aligned_alloc,--wrap=free
+
+check_PROGRAMS   += gtest_sim
+gtest_sim_SOURCES = $(sim_transport) test/gtest/sim/teardown.cc
+gtest_sim_LDADD   = $(GTEST_LIBS)

@@ -48,6 +48,7 @@ typedef struct {
     const void *payload;
     uct_rma_t rma;
     bool is_put;
+    uint8_t id;
 } sim_op_t;
 
 typedef struct sim_lane {

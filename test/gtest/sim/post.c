@@ -58,7 +58,8 @@ ucs_status_t sim_send(uct_lane_t *base, const uct_message_t *message, uct_comple
         return status;
     }
     bool defers =
-        comp != NULL && (!ucs_list_is_empty(&lane->sends) || sim_chance(sim_settings.defer));
+        comp != NULL && (!ucs_list_is_empty(&lane->sends) || sim_chance(sim_settings.defer) ||
+                         (sim_settings.held_ids & UCS_BIT(message->id)));
     sim_packet_t *packet = malloc(sizeof(*packet) + length);
     sim_op_t *op         = defers ? malloc(sizeof(*op)) : NULL;
     if (packet == NULL || (defers && op == NULL)) {
@@ -76,7 +77,10 @@ ucs_status_t sim_send(uct_lane_t *base, const uct_message_t *message, uct_comple
     if (!defers) {
         return sim_finish_now(comp);
     }
-    *op = (sim_op_t){.comp = comp, .packet = lends ? packet : NULL, .payload = message->payload};
+    *op = (sim_op_t){.comp    = comp,
+                     .packet  = lends ? packet : NULL,
+                     .payload = message->payload,
+                     .id      = message->id};
     ucs_list_add_tail(&lane->sends, &op->link);
     return UCS_INPROGRESS;
 }

@@ -1,9 +1,11 @@
 /* Simulated lanes: how they open, make progress and end. */
 #include "lane.h"
 
+#include <ucp/core/worker.h>
 #include <ucs/sys/hashing.h>
 
 #include <inttypes.h>
+#include <string.h>
 #include <unistd.h>
 
 sim_settings_t sim_settings;
@@ -18,15 +20,35 @@ uint64_t sim_random(void)
     return ucs_mix64(sim_state += 0x9e3779b97f4a7c15);
 }
 
-void sim_break_lanes(const uct_worker_t *worker, unsigned devices)
+void sim_break_lanes(ucp_worker_h worker, unsigned devices)
 {
     ucs_list_for_each(sim_iface_t, iface, &sim_ifaces, link) {
         ucs_list_for_each(sim_lane_t, lane, &iface->lanes, link) {
-            if (iface->super.worker == worker && sim_lane_is_among(lane, devices)) {
+            if (iface->super.worker == &worker->uct && sim_lane_is_among(lane, devices)) {
                 sim_lane_break(lane, UCS_ERR_ENDPOINT_TIMEOUT);
             }
         }
     }
+}
+
+bool sim_deliver(ucp_worker_h worker, uint8_t id, const void *data, size_t header_length,
+                 size_t length)
+{
+    ucs_list_for_each(sim_iface_t, iface, &sim_ifaces, link) {
+        ucs_list_for_each(sim_lane_t, lane, &iface->lanes, link) {
+            sim_packet_t *packet = NULL;
+            if (iface->super.worker == &worker->uct && !lane->is_closing &&
+                (packet = malloc(sizeof(*packet) + length)) != NULL) {
+                *packet =
+                    (sim_packet_t){.id = id, .header_length = header_length, .length = length};
+                memcpy(packet->data, data, length);
+                ucs_list_add_tail(&lane->packets, &packet->link);
+                lane->num_packets++;
+                return true;
+            }
+        }
+    }
+    return false;
 }
 
 static void sim_trace(const sim_lane_t *lane, const char *event, int number)
@@ -272,7 +294,8 @@ static sim_step_t sim_lane_next_step(const sim_lane_t *lane)
     } else if (is_open && lane->failure != UCS_OK) {
         steps[count++] = sim_step_fail;
     }
-    if (!ucs_list_is_empty(&lane->sends)) {
+    if (!ucs_list_is_empty(&lane->sends) &&
+        !(sim_settings.held_ids & UCS_BIT(ucs_list_first(&lane->sends, sim_op_t, link)->id))) {
         steps[count++] = sim_step_send;
     }
     if (!ucs_list_is_empty(&lane->rmas) && !sim_lane_is_among(lane, sim_settings.held_rma)) {

@@ -4,6 +4,7 @@
 #ifndef TEST_SIM_TRANSPORT_H
 #define TEST_SIM_TRANSPORT_H
 
+#include <ucp/api/ucp.h>
 #include <uct/api/uct.h>
 
 BEGIN_C_DECLS
@@ -36,6 +37,7 @@ typedef struct {
 
     /* For tests that force one interleaving. Nothing wakes a sleeper when these change. */
     uint32_t refused_ids; /* a bit per message id */
+    uint32_t held_ids;    /* sends of these stay in flight */
     unsigned held_rma;    /* a bit per device: gets and puts stay in flight */
     unsigned held_close;  /* a bit per device: `closed` does not come */
 } sim_settings_t;
@@ -67,7 +69,11 @@ UCS_INLINE bool sim_chance(unsigned out_of_1024)
 }
 
 /* Breaks a worker's lanes on these devices, as a pulled cable would. */
-void sim_break_lanes(const uct_worker_t *worker, unsigned devices);
+void sim_break_lanes(ucp_worker_h worker, unsigned devices);
+
+/* Hands a worker a message as if it came over its oldest open lane. False if it has none. */
+bool sim_deliver(ucp_worker_h worker, uint8_t id, const void *data, size_t header_length,
+                 size_t length);
 
 END_C_DECLS
 

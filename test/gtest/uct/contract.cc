@@ -411,7 +411,7 @@ std::vector<std::string> transports(bool with_self)
     if (const char *tls = getenv("LANEWAY_TEST_TLS")) {
         return {tls};
     }
-    std::vector<std::string> names = {"sm", "posix,cma", "tcp", "sim"};
+    std::vector<std::string> names = {"sysv,cma", "posix,cma", "tcp", "sim"};
     if (with_self) {
         names.emplace_back("self");
     }
