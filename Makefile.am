@@ -61,7 +61,6 @@ include src/uct/Makefile.am
 include src/uct/shm/Makefile.am
 include src/uct/tcp/Makefile.am
 include src/uct/ib/Makefile.am
-include src/uct/ib/srd/Makefile.am
 include src/ucp/Makefile.am
 include src/ucp/api/Makefile.am
 include src/tools/perftest/Makefile.am

@@ -14,14 +14,14 @@ typedef struct ucs_range_node {
     struct ucs_range_node *right;
 } ucs_range_node_t;
 
-typedef bool (*ucs_range_filter_t)(ucs_range_node_t *node, void *arg);
+typedef bool (*ucs_range_filter_t)(const ucs_range_node_t *node, const void *arg);
 
 void ucs_range_tree_insert(ucs_range_node_t **tree, ucs_range_node_t *node);
 void ucs_range_tree_remove(ucs_range_node_t **tree, ucs_range_node_t *node);
 
-/* The first node that overlaps `range` and that `accept` takes, or NULL. */
+/* The first node that overlaps `range` and that `accept`, if given, takes; or NULL. */
 ucs_range_node_t *ucs_range_tree_find(ucs_range_node_t *tree, ucs_address_range_t range,
-                                      ucs_range_filter_t accept, void *arg);
+                                      ucs_range_filter_t accept, const void *arg);
 
 END_C_DECLS
 

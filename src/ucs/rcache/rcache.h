@@ -19,12 +19,14 @@ typedef struct {
     ucs_range_node_t node; /* its range is whole pages */
     unsigned access;       /* the user's bits; a region serves any subset of them */
     const void *owner;     /* it serves this owner only; NULL is an owner like the others */
+    bool is_reusable;      /* `reg` may clear it */
 
     /* The cache's own. */
+    bool is_registered;
+    bool is_watched; /* by userfaultfd */
+    bool is_held;
     unsigned references;
-    bool is_listed; /* look-ups find it */
-    bool is_held;   /* made by ucs_rcache_hold */
-    ucs_list_t idle_link;
+    ucs_list_t link;
 } ucs_rcache_region_t;
 
 typedef struct {
@@ -38,26 +40,30 @@ typedef struct {
     bool may_watch; /* with userfaultfd */
 } ucs_rcache_params_t;
 
-ucs_status_t ucs_rcache_create(const ucs_rcache_params_t *params, ucs_rcache_t **cache_p);
+typedef enum {
+    UCS_RCACHE_FIND,     /* registers nothing */
+    UCS_RCACHE_FOR_KEEP, /* registers only what can be reused */
+    UCS_RCACHE_FOR_USE,
+    UCS_RCACHE_HOLD /* a new region, whose memory stays mapped until ucs_rcache_release */
+} ucs_rcache_mode_t;
+
+/* NULL without memory. */
+ucs_rcache_t *ucs_rcache_create(const ucs_rcache_params_t *params);
 
 /* Every region has been put. */
 void ucs_rcache_destroy(ucs_rcache_t *cache);
 
-/* A region that covers `length` bytes, at least 1. Logs nothing on failure. */
+/* A region that covers `length` bytes, at least 1. UCS_ERR_NO_ELEM if `mode` forbids one. */
 ucs_status_t ucs_rcache_get(ucs_rcache_t *cache, const void *address, size_t length,
-                            unsigned access, const void *owner, ucs_rcache_region_t **region_p);
+                            unsigned access, const void *owner, ucs_rcache_mode_t mode,
+                            ucs_rcache_region_t **region_p);
 void ucs_rcache_put(ucs_rcache_t *cache, ucs_rcache_region_t *region);
 
-/* A new region, for memory that stays mapped until ucs_rcache_drop. Until then it also serves
- * look-ups without an owner. */
-ucs_status_t ucs_rcache_hold(ucs_rcache_t *cache, const void *address, size_t length,
-                             unsigned access, ucs_rcache_region_t **region_p);
+/* The put of a held region. */
+void ucs_rcache_release(ucs_rcache_t *cache, ucs_rcache_region_t *region);
 
-/* A put that also ends reuse: the region is deregistered as soon as it has no other user. */
-void ucs_rcache_drop(ucs_rcache_t *cache, ucs_rcache_region_t *region);
-
-/* Ends reuse of an owner's regions, and deregisters the idle ones before it returns. */
-void ucs_rcache_purge(ucs_rcache_t *cache, const void *owner);
+/* Deregisters an owner's regions now. Those in use must still be put. */
+void ucs_rcache_revoke(ucs_rcache_t *cache, const void *owner);
 
 /* Deregisters the idle regions of every cache in the process, which share one limit on locked
  * memory. False if there were none. */

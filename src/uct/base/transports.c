@@ -14,6 +14,10 @@ extern const uct_transport_t uct_tcp_transport;
 static const uct_transport_t *uct_transport_list[UCT_MAX_TRANSPORTS + 1] = {
     &uct_self_transport,
     &uct_shm_transport,
+#ifdef HAVE_VERBS
+    &uct_rc_transport,
+    &uct_srd_transport,
+#endif
     &uct_tcp_transport,
 };
 

@@ -9,8 +9,30 @@
 
 BEGIN_C_DECLS
 
-/* They apply to every verbs transport. RC's table lists them for the user. */
+/* Of both transports. RC's table lists them for the user. */
 #define UCT_IB_OPTIONS(X) \
+    X(uint, gid_index, "IB_GID_INDEX", "auto", \
+      "The port's address to use. auto prefers RoCE v2 over IPv4, then IPv6, link-local last.") \
+    X(uint, sl, "IB_SL", "auto", "Service level of RC packets. auto is 0.") \
+    X(uint, traffic_class, "IB_TRAFFIC_CLASS", "auto", "Traffic class of RC packets. auto is 0.") \
+    X(uint, hop_limit, "IB_HOP_LIMIT", "255", "Most routers that an RC packet may cross.") \
+    X(string, pkey, "IB_PKEY", "auto", "InfiniBand partition, such as 0x7fff. auto is the first.") \
+    X(flag, is_global, "IB_IS_GLOBAL", "n", \
+      "Use routing headers inside an InfiniBand subnet too.") \
+    X(uint, rx_queue_length, "IB_RX_QUEUE_LEN", "512", \
+      "Receive buffers of each worker on each device. Fewer are used if locked memory is short.") \
+    X(time, keepalive, "IB_KEEPALIVE_INTERVAL KEEPALIVE_INTERVAL", "1s", \
+      "Time between probes of an RDMA peer, where either end handles peer failure.") \
+    X(time, rc_timeout, "RC_VERBS_TIMEOUT RC_TIMEOUT", "1s", \
+      "Time that an RC adapter waits for an acknowledgement.") \
+    X(uint, rc_retries, "RC_VERBS_RETRY_COUNT RC_RETRY_COUNT", "6", \
+      "Times that an RC adapter sends again before it gives a peer up, up to 7.") \
+    X(flag, rc_srq, "RC_SRQ", "y", "Share one receive queue among RC peers, if the device can.") \
+    X(string, rc_setup_device, "RC_SETUP_DEVICE", "auto", \
+      "IP interface over which RC peers exchange queue-pair numbers. auto is the port's own, or " \
+      "else the one that TCP prefers.") \
+    X(flag, srd_fresh_iova, "SRD_FRESH_IOVA", "y", \
+      "Give each lent buffer a new device address, so that a reused key revives no old access.") \
     X(ternary, fork_init, "IB_FORK_INIT", "try", \
       "Keep registered pages out of child processes, on kernels that need it.") \
     X(ternary, relaxed_ordering, "IB_PCI_RELAXED_ORDERING", "auto", \
@@ -34,6 +56,7 @@ UCS_OPTIONS_DECLARE(uct_ib, UCT_IB_OPTIONS);
 typedef struct {
     uct_domain_t super;
     uct_resource_t resource; /* its device is "name:port" */
+    uct_ib_config_t config;
     struct ibv_context *context;
     struct ibv_pd *pd;
     struct ibv_device_attr device_attr;
@@ -41,23 +64,21 @@ typedef struct {
     uint8_t port;
     int numa_node; /* negative if unknown */
     ucs_rcache_t *rcache;
-    unsigned optional_access; /* added to every registration of user memory */
+    uint64_t generation; /* of device addresses */
+    unsigned alarms;     /* times that the port or the device has failed */
 
     /* Set by the transport's `init`. */
     unsigned remote_access; /* the IBV_ACCESS_REMOTE_* rights that the device can grant */
-    bool fresh_iova;        /* give each owned region a device address that was never used */
+    unsigned write_access;  /* those that a peer's put needs */
 } uct_ib_domain_t;
 
 typedef struct {
     const uct_transport_t *transport;
     const char *name;   /* of its resources, such as "rc_verbs" */
     size_t domain_size; /* allocated zeroed */
-    size_t min_locked;  /* bytes that one iface must be able to register */
-    /* Whether the device is this transport's kind. Silent. */
-    bool (*drives)(struct ibv_context *context, const struct ibv_device_attr *attr);
-    /* The common part is ready. UCS_ERR_NO_DEVICE skips the port, after the callee has said why;
-     * any other error fails the whole call. On failure the callee undoes its own part only. */
-    ucs_status_t (*init)(uct_ib_domain_t *domain, const ucs_config_t *config);
+    bool drives_efa;
+    /* The common part is ready. Returns NULL, or why the port is left out. */
+    const char *(*init)(uct_ib_domain_t *domain, const ucs_config_t *config);
 } uct_ib_driver_t;
 
 /* A transport's domains_open: appends each selected, active port, nearest to this thread first. A
@@ -65,14 +86,18 @@ typedef struct {
 ucs_status_t uct_ib_domains_open(const uct_ib_driver_t *driver, uct_selection_t *selection,
                                  const ucs_config_t *config, uct_domain_list_t *list);
 
-/* A transport's domain_close, or the end of it. Frees the domain. */
+/* The end of a transport's domain_close. Frees the domain. */
 void uct_ib_domain_close(uct_domain_t *domain);
 
 /* Bytes per second, from the port's width and speed. */
 double uct_ib_domain_bandwidth(const uct_ib_domain_t *domain);
 
-/* Logs "<device>: <what> failed: <reason>" as an error, with the remedy, and maps `error`. */
-ucs_status_t uct_ib_error(const uct_ib_domain_t *domain, const char *what, int error);
+/* Takes the device's asynchronous events, without blocking. The last receive of a queue pair sets
+ * the bool that is its qp_context. */
+void uct_ib_domain_take_events(uct_ib_domain_t *domain);
+
+/* Warns that `what` failed with errno, with the remedy, and returns UCS_ERR_NO_DEVICE. */
+ucs_status_t uct_ib_leave_out(const uct_ib_domain_t *domain, const char *what);
 
 END_C_DECLS
 

@@ -31,7 +31,7 @@ typedef struct {
     UCT_VERBS_FUNCTIONS(UCT_VERBS_FIELD)
     /* Null in an old library. */
     __typeof__(ibv_is_fork_initialized) *is_fork_initialized;
-    __typeof__(_ibv_query_gid_ex) *query_gid_ex;
+    __typeof__(_ibv_query_gid_table) *query_gid_table;
 } uct_verbs_t;
 
 /* Filled once uct_verbs_load has returned true. */

@@ -1,0 +1,444 @@
+/* Completion queues, their channels, and queue pairs. */
+#include "sim.h"
+
+#include <errno.h>
+#include <sched.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#define SIM_INIT_MASK (IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY)
+
+typedef struct {
+    struct ibv_comp_channel channel;
+    uint32_t number;
+} sim_channel_t;
+
+static sim_cq_t *sim_cqs[SIM_MAX_QUEUES];
+
+static uint32_t sim_round_up(uint32_t depth)
+{
+    return depth <= 1 ? 1 : 1U << (32 - __builtin_clz(depth - 1));
+}
+
+struct ibv_comp_channel *ibv_create_comp_channel(struct ibv_context *context)
+{
+    SIM_LOCK(context);
+    sim_channel_t *own = calloc(1, sizeof(*own));
+
+    if (own == NULL) {
+        return NULL;
+    }
+    own->number  = ++sim_fabric->serial;
+    own->channel = (struct ibv_comp_channel){context, sim_channel_open(own->number), 0};
+    if (own->channel.fd < 0) {
+        free(own);
+        return NULL;
+    }
+    return &own->channel;
+}
+
+int ibv_destroy_comp_channel(struct ibv_comp_channel *channel)
+{
+    if (channel->refcnt > 0) {
+        return EBUSY;
+    }
+    close(channel->fd);
+    free(channel);
+    return 0;
+}
+
+int ibv_get_cq_event(struct ibv_comp_channel *channel, struct ibv_cq **cq, void **context)
+{
+    uint32_t number;
+
+    do {
+        if (read(channel->fd, &number, sizeof(number)) != sizeof(number)) {
+            return -1;
+        }
+    } while (sim_cqs[number] == NULL);
+    sim_cqs[number]->events_taken++;
+    *cq      = &sim_cqs[number]->cq;
+    *context = (*cq)->cq_context;
+    return 0;
+}
+
+void ibv_ack_cq_events(struct ibv_cq *cq, unsigned count)
+{
+    cq->comp_events_completed += count;
+}
+
+static int sim_req_notify_cq(struct ibv_cq *cq, int solicited_only)
+{
+    SIM_LOCK(cq->context);
+    if (solicited_only) {
+        return EOPNOTSUPP;
+    }
+    sim_fabric->cqs[cq->handle].is_armed = cq->channel != NULL;
+    return 0;
+}
+
+void sim_complete(uint32_t number, sim_completion_t completion)
+{
+    sim_shared_cq_t *cq = &sim_fabric->cqs[number];
+
+    if (cq->tail - cq->head == cq->depth) {
+        sim_abort("a completion queue overruns");
+    }
+    sim_fabric->completions[number][cq->tail % cq->depth] = completion;
+    __atomic_store_n(&cq->tail, cq->tail + 1, __ATOMIC_RELEASE);
+    if (cq->is_armed) {
+        cq->is_armed = false;
+        int fd       = sim_channel_open(cq->channel);
+        if (write(fd, &number, sizeof(number)) != sizeof(number)) {
+            sim_abort("cannot signal a completion channel");
+        }
+        close(fd);
+    }
+}
+
+/* Into cq->current. A send queue's place is freed only now. */
+static int sim_cq_take(sim_cq_t *cq)
+{
+    sim_shared_cq_t *shared = &sim_fabric->cqs[cq->cq.handle];
+
+    if (shared->head == __atomic_load_n(&shared->tail, __ATOMIC_ACQUIRE)) {
+        return ENOENT;
+    }
+    SIM_LOCK(cq->cq.context);
+    cq->current = sim_fabric->completions[cq->cq.handle][shared->head++ % shared->depth];
+    for (sim_qp_t *qp = sim_qps; qp != NULL; qp = qp->next) {
+        if (sim_fabric->qps[qp->ex.qp_base.qp_num].serial == cq->current.qp_serial) {
+            qp->unpolled -= !(cq->current.wc.opcode & IBV_WC_RECV);
+            return 0;
+        }
+    }
+    return EINVAL; /* of a queue pair that was destroyed */
+}
+
+/* Polling drives the device too, and an idle poller makes way for its peers. */
+static int sim_cq_take_first(sim_cq_t *cq)
+{
+    if (sim_engine_is_busy()) {
+        SIM_LOCK(cq->cq.context);
+        sim_engine_step();
+    }
+    int error = sim_cq_take(cq);
+    if (error == ENOENT && ++cq->idle_polls % 64 == 0) {
+        sched_yield();
+    }
+    return error;
+}
+
+static int sim_poll_cq(struct ibv_cq *base, int most, struct ibv_wc *wc)
+{
+    sim_cq_t *cq = (sim_cq_t *)base;
+    int count    = 0;
+    int error    = 0;
+
+    while (count < most && (error = count == 0 ? sim_cq_take_first(cq) : sim_cq_take(cq)) == 0) {
+        wc[count++] = cq->current.wc;
+    }
+    return count == 0 && error == EINVAL ? -EINVAL : count;
+}
+
+static int sim_cq_show(struct ibv_cq_ex *cq, int error)
+{
+    cq->status = ((sim_cq_t *)cq)->current.wc.status;
+    cq->wr_id  = error == 0 ? ((sim_cq_t *)cq)->current.wc.wr_id : 0;
+    return error;
+}
+
+static int sim_start_poll(struct ibv_cq_ex *cq, struct ibv_poll_cq_attr *attr)
+{
+    return sim_cq_show(cq, sim_cq_take_first((sim_cq_t *)cq));
+}
+
+static int sim_next_poll(struct ibv_cq_ex *cq)
+{
+    return sim_cq_show(cq, sim_cq_take((sim_cq_t *)cq));
+}
+
+static void sim_end_poll(struct ibv_cq_ex *cq)
+{
+}
+
+#define SIM_READER(type, field) \
+    static type sim_read_##field(struct ibv_cq_ex *cq) \
+    { \
+        return ((sim_cq_t *)cq)->current.wc.field; \
+    }
+
+SIM_READER(enum ibv_wc_opcode, opcode)
+SIM_READER(uint32_t, vendor_err)
+SIM_READER(unsigned, wc_flags)
+SIM_READER(uint32_t, byte_len)
+SIM_READER(__be32, imm_data)
+SIM_READER(uint32_t, qp_num)
+SIM_READER(uint32_t, src_qp)
+SIM_READER(uint32_t, slid)
+SIM_READER(uint8_t, sl)
+SIM_READER(uint8_t, dlid_path_bits)
+
+static int sim_read_sgid(struct efadv_cq *efa, union ibv_gid *gid)
+{
+    const sim_cq_t *cq = (const sim_cq_t *)((char *)efa - offsetof(sim_cq_t, efa));
+
+    *gid = sim_gid(cq->current.source_node);
+    return cq->current.wc.slid == SIM_NO_AH ? 0 : -ENOENT;
+}
+
+static struct ibv_cq_ex *sim_create_cq_ex(struct ibv_context *context,
+                                          struct ibv_cq_init_attr_ex *attr)
+{
+    SIM_LOCK(context);
+    uint64_t wanted = attr->wc_flags;
+
+    if ((wanted & ~(uint64_t)IBV_WC_STANDARD_FLAGS) ||
+        (attr->channel != NULL && !sim_context(context)->has_events)) {
+        return sim_refuse(EOPNOTSUPP);
+    }
+    if (attr->cqe < 1 || attr->cqe > SIM_MAX_DEPTH) {
+        return sim_refuse(EINVAL);
+    }
+    sim_cq_t *cq = sim_is_due(&sim_settings.fail_create) ? NULL : calloc(1, sizeof(*cq));
+    int number =
+        cq == NULL ? -1 : sim_claim(sim_fabric->cqs, sizeof(sim_shared_cq_t), 0, SIM_MAX_QUEUES);
+    if (number < 0) {
+        free(cq);
+        return sim_refuse(ENOMEM);
+    }
+    cq->ex = (struct ibv_cq_ex){
+        .context         = context,
+        .channel         = attr->channel,
+        .cq_context      = attr->cq_context,
+        .handle          = (uint32_t)number,
+        .cqe             = (int)sim_round_up(attr->cqe),
+        .start_poll      = sim_start_poll,
+        .next_poll       = sim_next_poll,
+        .end_poll        = sim_end_poll,
+        .read_opcode     = sim_read_opcode,
+        .read_vendor_err = sim_read_vendor_err,
+        .read_wc_flags   = sim_read_wc_flags,
+        .read_byte_len   = wanted & IBV_WC_EX_WITH_BYTE_LEN ? sim_read_byte_len : NULL,
+        .read_imm_data   = wanted & IBV_WC_EX_WITH_IMM ? sim_read_imm_data : NULL,
+        .read_qp_num     = wanted & IBV_WC_EX_WITH_QP_NUM ? sim_read_qp_num : NULL,
+        .read_src_qp     = wanted & IBV_WC_EX_WITH_SRC_QP ? sim_read_src_qp : NULL,
+        .read_slid       = wanted & IBV_WC_EX_WITH_SLID ? sim_read_slid : NULL,
+        .read_sl         = wanted & IBV_WC_EX_WITH_SL ? sim_read_sl : NULL,
+        .read_dlid_path_bits =
+            wanted & IBV_WC_EX_WITH_DLID_PATH_BITS ? sim_read_dlid_path_bits : NULL};
+    sim_fabric->cqs[number].depth = (uint32_t)cq->ex.cqe;
+    if (attr->channel != NULL) {
+        attr->channel->refcnt++;
+        sim_fabric->cqs[number].channel = ((sim_channel_t *)attr->channel)->number;
+    }
+    sim_cqs[number] = cq;
+    return &cq->ex;
+}
+
+struct ibv_cq *ibv_create_cq(struct ibv_context *context, int depth, void *cq_context,
+                             struct ibv_comp_channel *channel, int vector)
+{
+    struct ibv_cq_init_attr_ex attr = {
+        .cqe = (uint32_t)depth, .cq_context = cq_context, .channel = channel};
+
+    return (struct ibv_cq *)sim_create_cq_ex(context, &attr);
+}
+
+struct ibv_cq_ex *efadv_create_cq(struct ibv_context *context, struct ibv_cq_init_attr_ex *attr,
+                                  struct efadv_cq_init_attr *efa, uint32_t size)
+{
+    uint64_t allowed = sim_context(context)->caps & SIM_CAPS_SGID ? EFADV_WC_EX_WITH_SGID : 0;
+    sim_cq_t *cq =
+        efa->wc_flags & ~allowed ? sim_refuse(EOPNOTSUPP) : (void *)sim_create_cq_ex(context, attr);
+
+    if (cq != NULL && efa->wc_flags != 0) {
+        cq->efa.wc_read_sgid = sim_read_sgid;
+    }
+    return (struct ibv_cq_ex *)cq;
+}
+
+struct efadv_cq *efadv_cq_from_ibv_cq_ex(struct ibv_cq_ex *cq)
+{
+    return &((sim_cq_t *)cq)->efa;
+}
+
+int ibv_destroy_cq(struct ibv_cq *cq)
+{
+    SIM_LOCK(cq->context);
+    if (((sim_cq_t *)cq)->users > 0) {
+        return EBUSY;
+    }
+    if (((sim_cq_t *)cq)->events_taken != cq->comp_events_completed) {
+        sim_abort("a completion queue is destroyed with events unacknowledged, which would block");
+    }
+    if (cq->channel != NULL) {
+        cq->channel->refcnt--;
+    }
+    sim_fabric->cqs[cq->handle].pid = 0;
+    sim_cqs[cq->handle]             = NULL;
+    sim_counters.objects--;
+    free(cq);
+    return 0;
+}
+
+static int sim_check_qp(struct ibv_context *context, const struct ibv_qp_init_attr_ex *attr,
+                        uint64_t operations)
+{
+    struct efadv_device_attr limits;
+    const struct ibv_qp_cap *cap = &attr->cap;
+
+    efadv_query_device(context, &limits, sizeof(limits));
+    uint64_t allowed = IBV_QP_EX_WITH_SEND | IBV_QP_EX_WITH_SEND_WITH_IMM |
+                       (limits.device_caps & SIM_CAPS_READ ? IBV_QP_EX_WITH_RDMA_READ : 0) |
+                       (limits.device_caps & SIM_CAPS_WRITE
+                            ? IBV_QP_EX_WITH_RDMA_WRITE | IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM
+                            : 0);
+    if (attr->qp_type != IBV_QPT_DRIVER || (operations & ~allowed) ||
+        (attr->comp_mask & ~(uint32_t)(IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS))) {
+        return EOPNOTSUPP;
+    }
+    if (!(attr->comp_mask & IBV_QP_INIT_ATTR_PD) || attr->send_cq == NULL ||
+        attr->recv_cq == NULL || attr->srq != NULL || cap->max_send_wr > limits.max_sq_wr ||
+        cap->max_send_sge > limits.max_sq_sge || cap->max_recv_sge > limits.max_rq_sge ||
+        cap->max_recv_sge < 1 || cap->max_recv_wr > limits.max_rq_wr / cap->max_recv_sge ||
+        cap->max_inline_data > limits.inline_buf_size) {
+        return EINVAL;
+    }
+    return sim_is_due(&sim_settings.fail_create) ? ENOMEM : 0;
+}
+
+struct ibv_qp *efadv_create_qp_ex(struct ibv_context *context, struct ibv_qp_init_attr_ex *attr,
+                                  struct efadv_qp_init_attr *efa, uint32_t size)
+{
+    SIM_LOCK(context);
+    uint64_t operations =
+        attr->comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS ? attr->send_ops_flags : 0;
+    int error = efa->comp_mask != 0 || efa->driver_qp_type != EFADV_QP_DRIVER_TYPE_SRD
+                    ? EINVAL
+                    : sim_check_qp(context, attr, operations);
+
+    if (error != 0) {
+        return sim_refuse(error);
+    }
+    uint32_t sends = attr->cap.max_send_wr = sim_round_up(attr->cap.max_send_wr);
+    attr->cap.max_recv_wr                  = sim_round_up(attr->cap.max_recv_wr);
+    sim_qp_t *qp = calloc(1, sizeof(*qp) + (2 * (size_t)sends + 1) * sizeof(sim_request_t));
+    int number =
+        qp == NULL ? -1 : sim_claim(sim_fabric->qps, sizeof(sim_shared_qp_t), 0, SIM_MAX_QUEUES);
+    if (number < 0) {
+        free(qp);
+        return sim_refuse(ENOMEM);
+    }
+    qp->ex.qp_base          = (struct ibv_qp){.context    = context,
+                                              .qp_context = attr->qp_context,
+                                              .pd         = attr->pd,
+                                              .send_cq    = attr->send_cq,
+                                              .recv_cq    = attr->recv_cq,
+                                              .qp_num     = (uint32_t)number,
+                                              .state      = IBV_QPS_RESET,
+                                              .qp_type    = IBV_QPT_DRIVER};
+    sim_fabric->qps[number] = (sim_shared_qp_t){.pid      = sim_pid,
+                                                .serial   = ++sim_fabric->serial,
+                                                .pd       = attr->pd->handle,
+                                                .node     = sim_context(context)->node,
+                                                .cq       = attr->recv_cq->handle,
+                                                .depth    = attr->cap.max_recv_wr,
+                                                .landmark = &sim_pid};
+    qp->cap                 = attr->cap;
+    qp->signals_all         = attr->sq_sig_all;
+    qp->rnr_retry           = sim_context(context)->caps & SIM_CAPS_RNR ? 7 : 0;
+    qp->pending             = (sim_request_t *)(qp + 1);
+    qp->batch               = qp->pending + sends;
+    qp->next                = sim_qps;
+    sim_qps                 = qp;
+    sim_post_install(qp, operations);
+    ((sim_pd_t *)attr->pd)->users++;
+    ((sim_cq_t *)attr->send_cq)->users++;
+    ((sim_cq_t *)attr->recv_cq)->users++;
+    return &qp->ex.qp_base;
+}
+
+struct ibv_qp_ex *ibv_qp_to_qp_ex(struct ibv_qp *qp)
+{
+    return (struct ibv_qp_ex *)qp;
+}
+
+int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask)
+{
+    SIM_LOCK(qp->context);
+    bool has_retry = sim_context(qp->context)->caps & SIM_CAPS_RNR;
+    int required   = IBV_QP_STATE;
+    int optional   = IBV_QP_CUR_STATE | IBV_QP_QKEY;
+
+    if (mask &
+        ~(SIM_INIT_MASK | IBV_QP_CUR_STATE | IBV_QP_SQ_PSN | (has_retry ? IBV_QP_RNR_RETRY : 0))) {
+        return EOPNOTSUPP;
+    }
+    if (qp->state == IBV_QPS_RESET && attr->qp_state == IBV_QPS_INIT) {
+        required = attr->port_num == 1 && attr->pkey_index == 0 ? SIM_INIT_MASK : -1;
+    } else if (qp->state == IBV_QPS_RTR && attr->qp_state == IBV_QPS_RTS) {
+        required |= IBV_QP_SQ_PSN;
+        optional |= IBV_QP_RNR_RETRY;
+    } else if (attr->qp_state != IBV_QPS_ERR &&
+               (qp->state != IBV_QPS_INIT || attr->qp_state != IBV_QPS_RTR)) {
+        return EINVAL;
+    }
+    if ((mask & ~optional) != (required & ~optional) || (mask & required) != required) {
+        return EINVAL;
+    }
+    if ((mask & IBV_QP_QKEY) && attr->qkey >= 0x80000000) {
+        return EPERM;
+    }
+    if (mask & IBV_QP_QKEY) {
+        sim_fabric->qps[qp->qp_num].qkey = attr->qkey;
+    }
+    if (mask & IBV_QP_RNR_RETRY) {
+        ((sim_qp_t *)qp)->rnr_retry = attr->rnr_retry;
+    }
+    qp->state                               = attr->qp_state;
+    sim_fabric->qps[qp->qp_num].can_receive = qp->state == IBV_QPS_RTR || qp->state == IBV_QPS_RTS;
+    return 0;
+}
+
+int ibv_query_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask,
+                 struct ibv_qp_init_attr *init)
+{
+    *attr = (struct ibv_qp_attr){.qp_state  = qp->state,
+                                 .qkey      = sim_fabric->qps[qp->qp_num].qkey,
+                                 .cap       = ((sim_qp_t *)qp)->cap,
+                                 .port_num  = 1,
+                                 .rnr_retry = ((sim_qp_t *)qp)->rnr_retry};
+    *init = (struct ibv_qp_init_attr){
+        .send_cq = qp->send_cq, .recv_cq = qp->recv_cq, .cap = attr->cap, .qp_type = qp->qp_type};
+    return 0;
+}
+
+/* Its completions stay in their queue. */
+int ibv_destroy_qp(struct ibv_qp *qp)
+{
+    SIM_LOCK(qp->context);
+    sim_qp_t **link = &sim_qps;
+
+    while (*link != (sim_qp_t *)qp) {
+        link = &(*link)->next;
+    }
+    *link                       = (*link)->next;
+    sim_fabric->qps[qp->qp_num] = (sim_shared_qp_t){0};
+    ((sim_pd_t *)qp->pd)->users--;
+    ((sim_cq_t *)qp->send_cq)->users--;
+    ((sim_cq_t *)qp->recv_cq)->users--;
+    sim_counters.objects--;
+    free(qp);
+    return 0;
+}
+
+void sim_queues_install(struct verbs_context *verbs)
+{
+    verbs->create_cq_ex              = sim_create_cq_ex;
+    verbs->context.ops.poll_cq       = sim_poll_cq;
+    verbs->context.ops.req_notify_cq = sim_req_notify_cq;
+    verbs->context.ops.post_send     = sim_post_send;
+    verbs->context.ops.post_recv     = sim_post_recv;
+}
