@@ -72,6 +72,8 @@ configure_in() {
 }
 
 # make_in FOLDER TARGET...
+#
+# "all" and "install" start a second make, which would race with any other target named with them.
 make_in() {
     quietly "$1/make.log" make -C "$1" -j "${LANEWAY_JOBS:-$(nproc)}" "${@:2}"
 }
