@@ -26,8 +26,10 @@ static ucs_status_t ucp_tag_advance_first(ucp_request_t *request)
         }
         request->flags |= UCP_REQUEST_UNACKED;
     }
+    /* Any other send may have an id too, from an RTS that was refused. */
     ucp_wire_tag_first_t first = {request->tag.tag, request->data.length,
-                                  request->data.kind == UCP_DATA_GENERIC, request->id};
+                                  request->data.kind == UCP_DATA_GENERIC,
+                                  request->tag.is_sync ? request->id : 0};
     return ucp_eager_send_fragments(request, UCP_MSG_TAG_FIRST, &first, sizeof(first));
 }
 
