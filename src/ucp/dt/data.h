@@ -44,9 +44,11 @@ UCS_INLINE ucp_datatype_t ucp_param_datatype(const ucp_request_param_t *param)
                                                             : ucp_dt_make_contig(1);
 }
 
+/* A binary built against UCX 1.13 means "unknown" by the value that is now RDMA. */
 UCS_INLINE bool ucp_memory_type_is_host(ucs_memory_type_t type)
 {
-    return type == UCS_MEMORY_TYPE_HOST || type == UCS_MEMORY_TYPE_UNKNOWN;
+    return type == UCS_MEMORY_TYPE_HOST || type == UCS_MEMORY_TYPE_UNKNOWN ||
+           type == UCS_MEMORY_TYPE_RDMA;
 }
 
 UCS_INLINE bool ucp_datatype_is_bytes(ucp_datatype_t datatype, size_t count, size_t *length)

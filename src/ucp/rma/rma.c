@@ -321,9 +321,6 @@ UCS_INLINE ucs_status_ptr_t ucp_rma_transfer_old(ucp_ep_t *ep, void *buffer, siz
 {
     ucp_request_param_t param;
 
-    /* Never read, but gcc cannot tell in a sanitizer build. */
-    param.request     = NULL;
-    param.memory_type = UCS_MEMORY_TYPE_HOST;
     ucp_param_init_old(&param, ucp_dt_make_contig(1), (ucp_callback_t){.send_nb = cb}, 0);
     return ucp_rma_transfer_inline(ep, buffer, length, address, rkey, &param, UCP_STYLE_SEND_NB,
                                    kind);

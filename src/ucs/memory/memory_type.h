@@ -22,4 +22,9 @@ typedef enum ucs_memory_type {
     UCS_MEMORY_TYPE_UNKNOWN = UCS_MEMORY_TYPE_LAST
 } ucs_memory_type_t;
 
+/* Static, so that the library exports no data beside that of a stock libucs. */
+static const char *const ucs_memory_type_names[UCS_MEMORY_TYPE_LAST + 1] UCS_V_UNUSED = {
+    "host",    "cuda",      "cuda-managed", "rocm",  "rocm-managed", "rdma",
+    "ze-host", "ze-device", "ze-managed",   "gaudi", "unknown"};
+
 #endif

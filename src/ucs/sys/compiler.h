@@ -9,6 +9,11 @@
 #include <stddef.h>
 #include <stdint.h>
 
+/* Under a sanitizer, gcc loses track of which fields of a parameter block its mask guards. */
+#if (defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)) && !defined(__clang__)
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+
 #define UCS_CACHE_LINE 64
 #define UCS_KIB        ((size_t)1 << 10)
 #define UCS_MIB        ((size_t)1 << 20)

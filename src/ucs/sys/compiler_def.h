@@ -51,6 +51,9 @@
 #define ucs_container_of(pointer, type, member) \
     ((type *)(void *)((char *)(pointer)-offsetof(type, member)))
 
+/* A statement that does not compile unless `condition` holds. */
+#define UCS_STATIC_ASSERT(condition) ((void)sizeof(char[(condition) ? 1 : -1]))
+
 #define ucs_likely(condition)   __builtin_expect(!!(condition), 1)
 #define ucs_unlikely(condition) __builtin_expect(!!(condition), 0)
 
