@@ -68,26 +68,24 @@ static bool ucp_config_suggest(const char *name, char *suggestion)
 
 static void ucp_config_review_names(const ucs_config_t *config, bool may_warn)
 {
-    static bool has_reviewed;
     char suggestion[UCS_MAX_NAME];
 
-    if (__atomic_exchange_n(&has_reviewed, true, __ATOMIC_RELAXED)) {
-        return;
-    }
     for (const ucs_setting_t *s = config->settings; s != NULL; s = s->next) {
         if (ucp_config_is_honoured(s->name)) {
             continue;
         }
         if (ucs_config_is_stock_name(s->name)) {
-            ucs_info("%sUCX_%s has no effect in Laneway", s->origin, s->name);
+            ucs_log_distinct(UCS_LOG_LEVEL_INFO, "%sUCX_%s has no effect in Laneway", s->origin,
+                             s->name);
         } else if (ucp_config_suggest(s->name, suggestion)) {
-            ucs_log(may_warn ? UCS_LOG_LEVEL_WARN : UCS_LOG_LEVEL_DIAG,
-                    "%sUCX_%s is no setting, and is ignored: did you mean UCX_%s?", s->origin,
-                    s->name, suggestion);
+            ucs_log_distinct(may_warn ? UCS_LOG_LEVEL_WARN : UCS_LOG_LEVEL_DIAG,
+                             "%sUCX_%s is no setting, and is ignored: did you mean UCX_%s?",
+                             s->origin, s->name, suggestion);
         } else {
-            ucs_log(may_warn && *s->origin != '\0' ? UCS_LOG_LEVEL_WARN : UCS_LOG_LEVEL_DIAG,
-                    "%sUCX_%s is no setting, and is ignored: ucx_info -c lists them", s->origin,
-                    s->name);
+            ucs_log_distinct(may_warn && *s->origin != '\0' ? UCS_LOG_LEVEL_WARN
+                                                            : UCS_LOG_LEVEL_DIAG,
+                             "%sUCX_%s is no setting, and is ignored: ucx_info -c lists them",
+                             s->origin, s->name);
         }
     }
 }

@@ -23,9 +23,6 @@ BEGIN_C_DECLS
     X(size, max_unexpected, "MAX_UNEXPECTED", "auto", \
       "Bytes of unreceived messages that a worker stores before it asks senders to keep theirs. " \
       "auto is a quarter of the memory available to the process.") \
-    X(choice, atomic_mode, "ATOMIC_MODE", "guess cpu device", \
-      "With device, 64-bit atomics run on an RC adapter, local ones too, and need no progress at " \
-      "the target. Otherwise they run on the CPU. Set it alike on every rank.") \
     X(string, proto_info, "PROTO_INFO", "auto", \
       "Print the protocol and transport of each size range, once per class of peer, and why " \
       "faster transports were passed over. Anything but n and auto turns it on.") \
@@ -36,7 +33,7 @@ BEGIN_C_DECLS
 
 UCS_OPTIONS_DECLARE(ucp_core, UCP_OPTIONS);
 
-/* The words of the choices above. */
+/* The words of the choice above. */
 enum {
     UCP_RNDV_SCHEME_AUTO,
     UCP_RNDV_SCHEME_GET_ZCOPY,
@@ -45,12 +42,6 @@ enum {
     UCP_RNDV_SCHEME_RKEY_PTR,
     UCP_RNDV_SCHEME_GET_PPLN,
     UCP_RNDV_SCHEME_PUT_PPLN
-};
-
-enum {
-    UCP_ATOMIC_MODE_GUESS,
-    UCP_ATOMIC_MODE_CPU,
-    UCP_ATOMIC_MODE_DEVICE
 };
 
 END_C_DECLS

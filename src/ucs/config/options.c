@@ -77,6 +77,13 @@ const ucs_setting_t *ucs_config_find(const ucs_config_t *config, const char *nam
     return NULL;
 }
 
+const char *ucs_config_origin(const ucs_config_t *config, const char *names)
+{
+    const ucs_setting_t *setting = ucs_config_find(config, names);
+
+    return setting != NULL ? setting->origin : "";
+}
+
 ucs_status_t ucs_config_fill(const ucs_config_t *config, const ucs_option_t *options, void *values)
 {
     for (const ucs_option_t *option = options; option->names != NULL; option++) {

@@ -3,7 +3,7 @@
  *   #define UCT_TCP_OPTIONS(X) \
  *       X(size, sndbuf, "TCP_SNDBUF", "auto", "Kernel send buffer of each socket.") \
  *       X(uint, sl, "RC_VERBS_SL RC_SL IB_SL", "auto", "A name, then its parents.") \
- *       X(choice, mode, "ATOMIC_MODE", "guess cpu device", "The first word is the default.")
+ *       X(choice, mode, "RNDV_SCHEME", "auto get_zcopy am", "The first word is the default.")
  *
  *   UCS_OPTIONS_DECLARE(uct_tcp, UCT_TCP_OPTIONS);  yields uct_tcp_config_t and uct_tcp_options
  *   UCS_OPTIONS_DEFINE(uct_tcp, UCT_TCP_OPTIONS);   in one source file */
@@ -64,6 +64,9 @@ typedef struct ucs_config ucs_config_t;
 
 /* Fills the structure that `options` describes. Logs a bad value with its name and syntax. */
 ucs_status_t ucs_config_fill(const ucs_config_t *config, const ucs_option_t *options, void *values);
+
+/* Such as "ucx.conf:3: ", to start a message about a setting; empty unless it came from a file. */
+const char *ucs_config_origin(const ucs_config_t *config, const char *names);
 
 /* No settings: every option has its default. NULL if memory is short. */
 ucs_config_t *ucs_config_create(void);

@@ -102,6 +102,13 @@ static char *ucs_clean_value(char *value)
     return value;
 }
 
+static bool ucs_value_hides_setting(const char *value)
+{
+    const char *name = strcasestr(value, "UCX_");
+
+    return name != NULL && strchr(name, '=') != NULL;
+}
+
 static ucs_status_t ucs_loader_read_line(ucs_loader_t *loader, char *line)
 {
     if (*line == '[' && strchr(line, ']') != NULL) {
@@ -113,7 +120,7 @@ static ucs_status_t ucs_loader_read_line(ucs_loader_t *loader, char *line)
     }
     char *split = line + strcspn(line, "=:");
     if (*split == '\0') {
-        ucs_warn("%sskipped '%.80s': write UCX_NAME=value", loader->origin, line);
+        ucs_warn_distinct("%sskipped '%.80s': write UCX_NAME=value", loader->origin, line);
         return UCS_OK;
     }
     *split      = '\0';
@@ -126,14 +133,24 @@ static ucs_status_t ucs_loader_read_line(ucs_loader_t *loader, char *line)
         ucs_error("%sthe quotes in the value of %.80s do not enclose it", loader->origin, name);
         return UCS_ERR_INVALID_PARAM;
     }
+    if (ucs_value_hides_setting(value)) {
+        ucs_error("%sanother setting follows %.80s: give each a line of its own", loader->origin,
+                  name);
+        return UCS_ERR_INVALID_PARAM;
+    }
     if (ucs_loader_take_condition(loader, name, value) || loader->is_skipping) {
         return UCS_OK;
     }
     if (name[strspn(name, UCS_NAME_LETTERS)] != '\0' ||
         (strncmp(name, "UCX_", 4) != 0 && strstr(name, "_UCX_") == NULL)) {
-        ucs_warn("%sskipped '%.80s': a setting's name is UCX_ and letters, digits or _",
-                 loader->origin, name);
+        ucs_warn_distinct("%sskipped '%.80s': a setting's name is UCX_ and letters, digits or _",
+                          loader->origin, name);
         return UCS_OK;
+    }
+    if (strchr(value, '$') != NULL) {
+        ucs_warn_distinct(
+            "%sthe $ in the value of %.80s is taken as it is: this file is no shell script",
+            loader->origin, name);
     }
     return ucs_loader_add(loader, name, value);
 }
@@ -147,7 +164,7 @@ ucs_status_t ucs_config_load_file(ucs_config_t *plain, ucs_config_t *prefixed, c
 
     if (status != UCS_OK) {
         if (status != UCS_ERR_NO_ELEM) {
-            ucs_warn("%s:%u: the file is skipped: %s", path, lines.number, lines.problem);
+            ucs_warn_distinct("%s is skipped: %s", path, lines.problem);
         }
         return UCS_OK;
     }

@@ -57,15 +57,32 @@ static const struct {
      "", ""},
 };
 
-static bool uct_next_transport_name(const char **cursor, char *name)
+/* A ^ before the first item negates the whole list; a later one, that item. */
+static bool uct_list_is_denial(const char *list)
 {
-    if (!ucs_list_next_item(cursor, ',', name, UCT_MAX_ITEM)) {
+    return list[strspn(list, " \t")] == '^';
+}
+
+static bool uct_list_next(const char *list, const char **cursor, char *item, bool *is_denial)
+{
+    if (!ucs_list_next_item(cursor, ',', item, UCT_MAX_ITEM)) {
         return false;
     }
-    size_t skip              = strspn(name, "^\\");
-    name[strcspn(name, ":")] = '\0';
-    memmove(name, name + skip, strlen(name + skip) + 1);
+    size_t skip = strspn(item, "^\\ \t");
+    *is_denial  = *item == '^' || uct_list_is_denial(list);
+    memmove(item, item + skip, strlen(item + skip) + 1);
     return true;
+}
+
+static bool uct_next_transport_name(const char *list, const char **cursor, char *name,
+                                    bool *is_denial)
+{
+    bool is_found = uct_list_next(list, cursor, name, is_denial);
+
+    if (is_found) {
+        name[strcspn(name, ":")] = '\0';
+    }
+    return is_found;
 }
 
 /* The transports that a name stands for; a name that is no alias stands for itself. */
@@ -79,18 +96,15 @@ static const char *uct_alias_expand(const char *name, bool is_denial)
     return name;
 }
 
-static bool uct_list_is_denial(const char *list)
-{
-    return list[strspn(list, " \t")] == '^';
-}
-
-static bool uct_list_names_transport(const char *list, const char *transport)
+static bool uct_list_names_transport(const char *list, const char *transport, bool as_denial)
 {
     char name[UCT_MAX_ITEM];
+    bool is_denial;
 
-    for (const char *next = list; uct_next_transport_name(&next, name);) {
-        if (strcasecmp(name, "all") == 0 ||
-            ucs_word_index(uct_alias_expand(name, uct_list_is_denial(list)), transport) >= 0) {
+    for (const char *next = list; uct_next_transport_name(list, &next, name, &is_denial);) {
+        if (is_denial == as_denial &&
+            (strcasecmp(name, "all") == 0 ||
+             ucs_word_index(uct_alias_expand(name, is_denial), transport) >= 0)) {
             return true;
         }
     }
@@ -100,13 +114,13 @@ static bool uct_list_names_transport(const char *list, const char *transport)
 bool uct_selection_has_transport(uct_selection_t *selection, const char *transport)
 {
     const char *list = selection->config.tls;
-
-    if (!uct_list_is_denial(list)) {
-        return uct_list_names_transport(list, transport);
-    }
     /* Users deny one of stock UCX's two RC transports in order to get the other. */
-    return !uct_list_names_transport(list, transport) ||
-           (strcmp(transport, "rc_verbs") == 0 && !uct_list_names_transport(list, "rc_mlx5"));
+    bool is_denied =
+        uct_list_names_transport(list, transport, true) &&
+        (strcmp(transport, "rc_verbs") != 0 || uct_list_names_transport(list, "rc_mlx5", true));
+
+    return !is_denied &&
+           (uct_list_is_denial(list) || uct_list_names_transport(list, transport, false));
 }
 
 /* A pattern is a glob, or has one range of numbers, as in mlx5_[8-11]:1. The port is optional. */
@@ -137,18 +151,23 @@ bool uct_selection_has_device(uct_selection_t *selection, uct_device_kind_t kind
                        : kind == UCT_DEVICE_SHM ? selection->config.shm_devices
                                                 : selection->config.self_devices;
     size_t used      = strlen(selection->net_devices);
+    bool is_allowed  = uct_list_is_denial(list);
     char pattern[UCT_MAX_ITEM];
+    bool is_denial;
 
     if (kind == UCT_DEVICE_NET && ucs_word_index(selection->net_devices, device) < 0) {
         snprintf(selection->net_devices + used, sizeof(selection->net_devices) - used, "%s ",
                  device);
     }
-    for (const char *next = list; ucs_list_next_item(&next, ',', pattern, sizeof(pattern));) {
-        if (uct_device_matches(pattern + (*pattern == '^'), device)) {
-            return !uct_list_is_denial(list);
+    for (const char *next = list; uct_list_next(list, &next, pattern, &is_denial);) {
+        if (uct_device_matches(pattern, device)) {
+            if (is_denial) {
+                return false;
+            }
+            is_allowed = true;
         }
     }
-    return uct_list_is_denial(list);
+    return is_allowed;
 }
 
 static bool uct_domains_offer(const uct_domain_list_t *list, const char *transports)
@@ -163,7 +182,7 @@ static bool uct_domains_offer(const uct_domain_list_t *list, const char *transpo
     return false;
 }
 
-static void uct_warn_of_transport(const char *name, bool is_known)
+static void uct_warn_of_transport(const char *origin, const char *name, bool is_known)
 {
     char alias[UCT_MAX_ITEM];
     char nearest[UCT_MAX_ITEM] = "";
@@ -179,42 +198,48 @@ static void uct_warn_of_transport(const char *name, bool is_known)
         }
     }
     if (is_known) {
-        ucs_warn("transport '%s' of UCX_TLS has no device here: ucx_info -d lists those that do",
-                 name);
+        ucs_warn_distinct(
+            "%stransport '%s' of UCX_TLS has no device here: ucx_info -d lists those that do",
+            origin, name);
     } else {
-        ucs_warn("'%s' in UCX_TLS is no transport%s%s: use self, sm, tcp, rc or srd", name,
-                 *nearest != '\0' ? ", did you mean " : "", nearest);
+        ucs_warn_distinct("%s'%s' in UCX_TLS is no transport%s%s: use self, sm, tcp, rc or srd",
+                          origin, name, *nearest != '\0' ? ", did you mean " : "", nearest);
     }
 }
 
-static void uct_selection_review(const uct_selection_t *selection, const uct_domain_list_t *list)
+static void uct_review_transports(const char *origin, const char *tls,
+                                  const uct_domain_list_t *list)
 {
-    const uct_select_config_t *config = &selection->config;
     char name[UCT_MAX_ITEM];
-    char device[UCT_MAX_ITEM];
+    bool is_denial;
 
-    for (const char *next = config->tls; uct_next_transport_name(&next, name);) {
+    for (const char *next = tls; uct_next_transport_name(tls, &next, name, &is_denial);) {
         const char *transports = uct_alias_expand(name, false);
+        bool is_known          = transports != name;
         if (*transports != '\0' && strcasecmp(name, "all") != 0 &&
             !uct_domains_offer(list, transports) &&
-            (transports == name ||
-             (!uct_list_is_denial(config->tls) && strcmp(transports, "cma") != 0))) {
-            uct_warn_of_transport(name, transports != name);
+            (!is_known || (!is_denial && strcmp(transports, "cma") != 0))) {
+            uct_warn_of_transport(origin, name, is_known);
         }
     }
-    if (uct_list_is_denial(config->net_devices) || *selection->net_devices == '\0') {
-        return;
-    }
-    for (const char *next = config->net_devices;
-         ucs_list_next_item(&next, ',', name, sizeof(name));) {
-        const char *known = selection->net_devices;
-        bool is_found     = false;
-        while (!is_found && ucs_list_next_item(&known, ' ', device, sizeof(device))) {
+}
+
+static void uct_review_devices(const char *origin, const char *wanted, const char *present)
+{
+    char name[UCT_MAX_ITEM];
+    char device[UCT_MAX_ITEM];
+    bool is_denial;
+
+    for (const char *next = wanted;
+         *present != '\0' && uct_list_next(wanted, &next, name, &is_denial);) {
+        bool is_found = is_denial || *name == '\0';
+        for (const char *known = present;
+             !is_found && ucs_list_next_item(&known, ' ', device, sizeof(device));) {
             is_found = uct_device_matches(name, device);
         }
         if (!is_found) {
-            ucs_warn("device '%s' of UCX_NET_DEVICES is not available; these are: %s", name,
-                     selection->net_devices);
+            ucs_warn_distinct("%sdevice '%s' of UCX_NET_DEVICES is not available; these are: %s",
+                              origin, name, present);
         }
     }
 }
@@ -230,7 +255,9 @@ ucs_status_t uct_domains_open(const ucs_config_t *config, uct_domain_list_t *lis
         status = (*t)->domains_open(&selection, config, list);
     }
     if (status == UCS_OK && selection.config.warn) {
-        uct_selection_review(&selection, list);
+        uct_review_transports(ucs_config_origin(config, "TLS"), selection.config.tls, list);
+        uct_review_devices(ucs_config_origin(config, "NET_DEVICES"), selection.config.net_devices,
+                           selection.net_devices);
     }
     if (status == UCS_OK && list->count == 0) {
         ucs_error("UCX_TLS='%s' and UCX_NET_DEVICES='%s' leave no transport: see ucx_info -d",
