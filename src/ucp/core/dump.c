@@ -7,7 +7,7 @@
 #include <inttypes.h>
 #include <unistd.h>
 
-#define UCP_DUMP_PERIOD (100 * UCS_MSEC)
+#define UCP_DUMP_PERIOD (250 * UCS_MSEC)
 #define UCP_DUMP_LINES  32 /* of each list */
 
 typedef struct {
@@ -131,8 +131,10 @@ static unsigned ucp_dump_tick(uct_poller_t *poller, ucs_time_t now)
     return 0;
 }
 
+/* Any thread may take the signal, so a sleeping worker has to look by the clock. */
 static ucs_status_t ucp_dump_arm(uct_poller_t *poller, ucs_time_t *deadline)
 {
+    *deadline = ucs_min(*deadline, poller->next_tick);
     return UCS_OK;
 }
 
