@@ -51,6 +51,7 @@ typedef struct ucp_conn_request {
     ucp_cm_reply_t reply;
     size_t received;
     char *address;
+    unsigned grace_rounds;
 } ucp_handshake_t;
 
 /* Zeroed memory of `size` bytes that starts with a socket. On failure, `fd` is closed. */

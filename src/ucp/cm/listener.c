@@ -8,8 +8,10 @@
 #include <sys/epoll.h>
 
 #define UCP_CM_HELLO_TIMEOUT (60 * UCS_SEC)
-/* A client that sends and leaves at once may hang up before its lane has been noticed. */
-#define UCP_CM_LANE_GRACE (100 * UCS_MSEC)
+/* A client that sends and leaves at once may hang up before its lane has been noticed. The wait
+ * for it comes in rounds, since time in which the worker was not progressed does not count. */
+#define UCP_CM_GRACE_PERIOD (10 * UCS_MSEC)
+#define UCP_CM_GRACE_ROUNDS 10
 
 typedef struct ucp_listener {
     ucp_cm_socket_t socket;
@@ -37,11 +39,12 @@ static void ucp_server_reject(ucp_handshake_t *request)
 
 static void ucp_server_on_hang_up(ucp_cm_socket_t *socket, bool is_late)
 {
-    if (is_late) {
-        ucp_conn_abort(ucs_container_of(socket, ucp_handshake_t, socket)->conn,
-                       UCS_ERR_CONNECTION_RESET);
+    ucp_handshake_t *request = ucs_container_of(socket, ucp_handshake_t, socket);
+
+    if (request->grace_rounds++ < UCP_CM_GRACE_ROUNDS) {
+        ucp_cm_socket_await(socket, 0, UCP_CM_GRACE_PERIOD, ucp_server_on_hang_up);
     } else {
-        ucp_cm_socket_await(socket, 0, UCP_CM_LANE_GRACE, ucp_server_on_hang_up);
+        ucp_conn_abort(request->conn, UCS_ERR_CONNECTION_RESET);
     }
 }
 
