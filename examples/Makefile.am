@@ -1,1 +1,3 @@
-## Included from the top Makefile.am, which explains the conventions.
+## test/suites/examples builds these against the installed library, as a user would.
+
+EXTRA_DIST += examples/client_server.c examples/common.h examples/one_sided.c examples/tags.c
