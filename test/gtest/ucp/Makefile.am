@@ -1,9 +1,19 @@
 check_PROGRAMS   += gtest_ucp
 gtest_ucp_LDADD   = $(GTEST_LIBS)
 gtest_ucp_SOURCES = \
+    $(sim_transport) \
     test/gtest/ucp/am.cc \
     test/gtest/ucp/api_test.cc test/gtest/ucp/api_test.h \
+    test/gtest/ucp/connect.cc \
+    test/gtest/ucp/failure.cc \
+    test/gtest/ucp/info.cc \
+    test/gtest/ucp/invariants.cc \
     test/gtest/ucp/rma.cc \
     test/gtest/ucp/scale.cc \
     test/gtest/ucp/stream.cc \
-    test/gtest/ucp/tag.cc
+    test/gtest/ucp/tag.cc \
+    test/gtest/ucp/wakeup.cc
+
+check_PROGRAMS       += gtest_threads
+gtest_threads_LDADD   = $(GTEST_LIBS)
+gtest_threads_SOURCES = test/gtest/ucp/api_test.cc test/gtest/ucp/threads.cc

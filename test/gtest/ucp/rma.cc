@@ -386,10 +386,32 @@ TEST_P(RemoteRma, AnotherPeersKeyChangesNothing)
     EXPECT_TRUE(same(Bytes(MiB), region.data));
 }
 
+// laneway-run sets this threshold for OpenSHMEM, whose targets may never progress.
+TEST_P(RemoteRma, CrossMemoryCopiesDoWithoutTheTargetFromTheFirstOne)
+{
+    options.set("ZCOPY_THRESH", "0");
+    Window window(*this, 8, Memory::heap);
+    uint64_t word = 7, back = 0;
+    std::optional<Pause> busy(std::in_place, receiver());
+    Op written = put(ep(), span_of(word), window.address(), window.key);
+    ASSERT_OK(ucp_worker_fence(sender().worker));
+    Op read = get(ep(), span_of(back), window.address(), window.key);
+    settle();
+    if (GetParam().name == "shm" &&
+        contains(printed_by([&](FILE *out) { ucp_ep_print_info(ep(), out); }),
+                 "0..inf: zero-copy")) {
+        EXPECT_TRUE(read.done());
+    }
+    busy.reset();
+    ASSERT_OK(read.wait());
+    ASSERT_OK(written.wait());
+    EXPECT_EQ(word, back);
+}
+
 TEST(MemoryMap, RefusesWhatItCannotDo)
 {
     Log log;
-    Node node((NodeOptions()));
+    Node node(NodeOptions().set("TLS", "sm,self"));
     char byte;
     ucp_mem_h memh;
     for (ucp_mem_map_params_t params :

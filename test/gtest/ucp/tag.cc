@@ -209,8 +209,9 @@ TEST_P(Tag, BadDatatypesAreRefused)
               tag_send(ep(), {&byte, SIZE_MAX / 2, ucp_dt_make_contig(8)}, 1).status());
     EXPECT_LOGGED("more than memory holds");
 
-    Op recv = tag_recv(receiver(), {nullptr, 0, ucp_dt_make_iov()}, 1);
-    EXPECT_OK(tag_send(ep(), {nullptr, 5, ucp_dt_make_contig(0)}, 1).wait());
+    Op recv            = tag_recv(receiver(), {nullptr, 0, ucp_dt_make_iov()}, 1);
+    device.memory_type = static_cast<ucs_memory_type_t>(5); // "unknown" in UCX 1.13
+    EXPECT_OK(tag_send(ep(), {nullptr, 5, ucp_dt_make_contig(0)}, 1, device).wait());
     EXPECT_OK(recv.wait());
 }
 
