@@ -27,8 +27,8 @@ AM_CPPFLAGS = -D_GNU_SOURCE -include config.h -I$(top_srcdir)/src \
 ## GCC 12 can take an address that its own loop optimiser made for a null access, and drop the call.
 AM_CFLAGS   = -std=gnu11 -pthread -fvisibility=hidden -fno-plt -fno-semantic-interposition \
               -fno-delete-null-pointer-checks $(WARNING_FLAGS) $(INSTRUMENT_FLAGS)
-AM_CXXFLAGS = -std=gnu++17 -pthread $(WARNING_FLAGS) -Wno-missing-field-initializers \
-              $(INSTRUMENT_FLAGS) $(GTEST_INCLUDES) -I$(top_srcdir)/test/gtest
+AM_CXXFLAGS = -std=gnu++17 -pthread $(WARNING_FLAGS) $(INSTRUMENT_FLAGS) \
+              $(GTEST_INCLUDES) -I$(top_srcdir)/test/gtest
 
 INTERNAL_LIBS     = libucp_core.la libuct.la libucs.la
 TEST_MODULE_FLAGS = -module -shared -avoid-version -rpath $(abs_builddir)

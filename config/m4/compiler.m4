@@ -26,7 +26,7 @@ AS_IF([test "$enable_debug" = yes || test "$enable_sanitizer" != no],
 ])
 
 AC_DEFUN([LANEWAY_COMPILER_FLAGS], [
-WARNING_FLAGS="-Wall -Wextra -Wno-unused-parameter"
+WARNING_FLAGS="-Wall -Wextra -Wno-unused-parameter -Wno-missing-field-initializers"
 AS_IF([test "$enable_werror" = yes], [WARNING_FLAGS="$WARNING_FLAGS -Werror"])
 AC_SUBST([WARNING_FLAGS])
 

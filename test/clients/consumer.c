@@ -38,6 +38,10 @@ int main(void)
     ucp_worker_h worker;
     ucp_ep_h ep;
 
+    /* Open MPI's sources use these two, which are no part of the UCP API. */
+    UCS_STATIC_ASSERT(sizeof(ucp_tag_t) == 8);
+    puts(ucs_memory_type_names[UCS_MEMORY_TYPE_HOST]);
+
     require(ucp_init(&params, NULL, &context), "ucp_init");
     require(ucp_worker_create(context, &worker_params, &worker), "ucp_worker_create");
     require(ucp_worker_query(worker, &attr), "ucp_worker_query");
