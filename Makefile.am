@@ -68,6 +68,8 @@ include src/tools/info/Makefile.am
 include src/tools/run/Makefile.am
 include test/abi/Makefile.am
 include test/efa/Makefile.am
+include test/fuzz/Makefile.am
+include test/soak/Makefile.am
 include examples/Makefile.am
 include contrib/efa-sim/Makefile.am
 include test/gtest/Makefile.am

@@ -5,6 +5,9 @@ sim_transport = test/gtest/sim/lane.h test/gtest/sim/post.c \
 
 check_PROGRAMS   += gtest_uct
 gtest_uct_SOURCES = $(sim_transport) \
+    test/gtest/uct/containers.cc \
     test/gtest/uct/contract.cc \
+    test/gtest/uct/copies.cc \
+    test/gtest/uct/limits.cc \
     test/gtest/uct/station.cc test/gtest/uct/station.h
 gtest_uct_LDADD = $(GTEST_LIBS)

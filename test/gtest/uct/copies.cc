@@ -1,0 +1,128 @@
+// Cross-memory copies, with the other end acting at the worst moment: just before the system call.
+#include "station.h"
+
+#include <sys/syscall.h>
+#include <sys/uio.h>
+#include <unistd.h>
+
+namespace
+{
+
+// Runs once, before the next copy. Returning false makes that copy a short one.
+std::function<bool()> before_copy;
+
+ssize_t copy(long call, pid_t pid, const iovec *local, unsigned long local_count,
+             const iovec *remote, unsigned long remote_count)
+{
+    auto action = std::exchange(before_copy, nullptr);
+    iovec half  = {local->iov_base, local->iov_len / 2};
+
+    return action && !action() ? syscall(call, pid, &half, 1, remote, 1, 0)
+                               : syscall(call, pid, local, local_count, remote, remote_count, 0);
+}
+
+} // namespace
+
+ssize_t process_vm_readv(pid_t pid, const iovec *local, unsigned long local_count,
+                         const iovec *remote, unsigned long remote_count, unsigned long) noexcept
+{
+    return copy(SYS_process_vm_readv, pid, local, local_count, remote, remote_count);
+}
+
+ssize_t process_vm_writev(pid_t pid, const iovec *local, unsigned long local_count,
+                          const iovec *remote, unsigned long remote_count, unsigned long) noexcept
+{
+    return copy(SYS_process_vm_writev, pid, local, local_count, remote, remote_count);
+}
+
+namespace test
+{
+namespace
+{
+
+class Copy : public testing::TestWithParam<size_t>
+{
+protected:
+    void SetUp() override
+    {
+        near.send(0, {});
+        far = &owner.await_accepted();
+        far->send(0, {});
+        run_until([&] { return !near.messages.empty(); });
+        REQUIRE_OK(transfer(false));
+        run_until_idle();
+        std::fill(local.begin(), local.end(), 0);
+    }
+
+    ucs_status_t transfer(bool is_put)
+    {
+        uct_rma_t rma = {local.data(), local.size(), {reinterpret_cast<uintptr_t>(remote.data())}};
+        Completion completion;
+        ucs_status_t status = completion.track([&](uct_completion_t *comp) {
+            return (is_put ? near.transport().put : near.transport().get)(near.lane, &rma, comp);
+        });
+        run_until([&] { return completion.count == 0; });
+        return status == UCS_INPROGRESS ? completion.status : status;
+    }
+
+    void progress_owner()
+    {
+        for (int i = 0; i < 10; i++) {
+            uct_worker_progress(&owner.worker);
+        }
+    }
+
+    Station copier{"sm"};
+    Station owner{"sm"};
+    End &near    = copier.open(owner.peer());
+    End *far     = nullptr;
+    Bytes remote = pattern(GetParam());
+    Bytes local  = Bytes(GetParam());
+};
+
+TEST_P(Copy, AReadThatTheOwnersCloseOvertakesFails)
+{
+    before_copy = [&] {
+        far->close();
+        progress_owner();
+        EXPECT_EQ(nullptr, far->lane) << "the owner never waits for a reader";
+        return true;
+    };
+    EXPECT_EQ(UCS_ERR_CONNECTION_RESET, transfer(false));
+}
+
+TEST_P(Copy, CloseWaitsForAWriteThatHasBegun)
+{
+    before_copy = [&] {
+        far->close();
+        progress_owner();
+        EXPECT_NE(nullptr, far->lane);
+        return true;
+    };
+    transfer(true);
+    run_until([&] { return far->lane == nullptr; });
+}
+
+TEST_P(Copy, APollingOwnerCopiesAPart)
+{
+    for (bool is_put : {false, true}) {
+        fill_pattern((is_put ? local : remote).data(), GetParam(), 2 + is_put);
+        before_copy = [&] { return progress_owner(), true; };
+        EXPECT_OK(transfer(is_put));
+        EXPECT_TRUE(same(pattern(GetParam(), 2 + is_put), is_put ? remote : local));
+    }
+}
+
+TEST_P(Copy, AShortCopyIsNeverASuccess)
+{
+    before_copy = [] { return false; };
+    EXPECT_EQ(UCS_ERR_UNSUPPORTED, transfer(false));
+    EXPECT_OK(transfer(false));
+    EXPECT_TRUE(same(remote, local));
+}
+
+INSTANTIATE_TEST_SUITE_P(, Copy, testing::Values(4 * KiB, 3 * MiB),
+                         testing::PrintToStringParamName());
+
+} // namespace
+} // namespace test
