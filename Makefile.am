@@ -69,6 +69,7 @@ include src/tools/run/Makefile.am
 include test/abi/Makefile.am
 include test/efa/Makefile.am
 include test/fuzz/Makefile.am
+include test/hosts/Makefile.am
 include test/soak/Makefile.am
 include examples/Makefile.am
 include contrib/efa-sim/Makefile.am

@@ -258,6 +258,35 @@ TEST(TcpStream, ADamagedFrameEndsItsLane)
     }
 }
 
+// With more busy lanes than are polled, the others are served by their bells alone.
+TEST(SharedMemory, BellsMissNoJoinerAndNoRecord)
+{
+    Station sender("sm"), receiver("sm");
+    const size_t lanes = 40, records = 100;
+
+    for (size_t i = 0; i < lanes; i++) {
+        End &end = sender.open(receiver.peer(), i);
+        for (size_t j = 0; j < records; j++) {
+            ASSERT_OK(end.try_send({1}, nullptr));
+        }
+    }
+    receiver.worker.clock_countdown = 1000; // no timer helps
+    uct_worker_progress(&receiver.worker);
+    ASSERT_EQ(lanes, receiver.accepted.size());
+    receiver.accepted.back()->on_message = [&] {
+        if (receiver.accepted.back()->messages.size() == records) {
+            sender.open(receiver.peer(), lanes);
+        }
+    };
+    for (int i = 0; i < 10; i++) {
+        uct_worker_progress(&receiver.worker);
+    }
+    ASSERT_EQ(lanes + 1, receiver.accepted.size());
+    for (size_t i = 0; i < lanes; i++) {
+        EXPECT_EQ(records, receiver.accepted[i]->messages.size());
+    }
+}
+
 TEST(SharedMemory, ADamagedRecordEndsItsLane)
 {
     for (uint8_t id : {UCT_MESSAGE_IDS, 200}) {
