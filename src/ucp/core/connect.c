@@ -1,5 +1,6 @@
 /* Opening and accepting a connection's lanes, and what the transports tell of them. */
 #include "conn.h"
+#include "report.h"
 #include "route.h"
 
 #include <ucp/cm/cm.h>
@@ -248,6 +249,7 @@ static void ucp_on_accepted(uct_lane_t *lane)
     if (ucp_conn_add_lane(conn, lane, true) && conn->lane == NULL) {
         ep->peer_id = lane->key.worker_id;
         ucp_cm_hang_up(conn);
+        ucp_report_resource(lane->resource); /* the peer may be gone before we can greet it */
         ucp_conn_set_main(conn, lane);
     }
 }

@@ -226,6 +226,7 @@ ucs_status_t ucp_ep_create(ucp_worker_h worker, const ucp_ep_params_t *params, u
     if (ucp_ep_is_used(ep)) {
         ucp_conn_notify(ep->conn, ep->flags & UCP_EP_WATCHED ? UCP_NOTICE_WATCHED : 0, 0);
         ucp_conn_watch(ep->conn);
+        ucp_conn_refresh(ep->conn);
         ucp_stream_update_ready(ep->conn);
     }
     /* Only a lane can tell a handler that the peer has died. */

@@ -2,6 +2,7 @@
 
 libuct_la_SOURCES += \
     src/uct/shm/cma.c \
+    src/uct/shm/file.c \
     src/uct/shm/inbox.c \
     src/uct/shm/inbox.h \
     src/uct/shm/lane.c \

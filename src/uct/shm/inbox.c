@@ -9,9 +9,9 @@ static pthread_mutex_t uct_shm_mappings_lock = PTHREAD_MUTEX_INITIALIZER;
 static ucs_hash_t uct_shm_mappings; /* by uct_shm_mapping_key */
 
 /* A worker has at most one inbox of each kind. */
-static uint64_t uct_shm_mapping_key(uint64_t worker_id, bool sysv)
+static uint64_t uct_shm_mapping_key(uint64_t worker_id, const uct_shm_name_t *name)
 {
-    return worker_id + sysv;
+    return worker_id + uct_shm_name_kind(name);
 }
 
 static uct_shm_mapping_t *uct_shm_mapping_add(uct_shm_inbox_t *inbox, uint64_t key)
@@ -35,12 +35,18 @@ static uct_shm_mapping_t *uct_shm_mapping_add(uct_shm_inbox_t *inbox, uint64_t k
     return mapping;
 }
 
-uct_shm_mapping_t *uct_shm_inbox_create(bool sysv, uint64_t worker_id, uct_shm_name_t *name)
+uct_shm_mapping_t *uct_shm_inbox_create(uct_shm_kind_t kind, uint64_t worker_id,
+                                        uct_shm_name_t *name)
 {
-    uct_shm_inbox_t *inbox = uct_shm_segment_create(sysv, NULL, sizeof(*inbox), name);
+    uct_shm_inbox_t *inbox = uct_shm_segment_create(kind, NULL, sizeof(*inbox), name);
 
+    if (inbox != NULL && !uct_shm_segment_reserve(name, inbox, offsetof(uct_shm_inbox_t, slots))) {
+        munmap(inbox, sizeof(*inbox));
+        uct_shm_segment_withdraw(name);
+        return NULL;
+    }
     pthread_mutex_lock(&uct_shm_mappings_lock);
-    uct_shm_mapping_t *mapping = uct_shm_mapping_add(inbox, uct_shm_mapping_key(worker_id, sysv));
+    uct_shm_mapping_t *mapping = uct_shm_mapping_add(inbox, uct_shm_mapping_key(worker_id, name));
     pthread_mutex_unlock(&uct_shm_mappings_lock);
     if (mapping == NULL && inbox != NULL) {
         uct_shm_segment_withdraw(name);
@@ -50,7 +56,7 @@ uct_shm_mapping_t *uct_shm_inbox_create(bool sysv, uint64_t worker_id, uct_shm_n
 
 uct_shm_mapping_t *uct_shm_inbox_attach(const uct_shm_name_t *name, uint64_t worker_id)
 {
-    uint64_t key = uct_shm_mapping_key(worker_id, name->pid == 0);
+    uint64_t key = uct_shm_mapping_key(worker_id, name);
 
     pthread_mutex_lock(&uct_shm_mappings_lock);
     uct_shm_mapping_t *mapping = (uct_shm_mapping_t *)ucs_hash_find(&uct_shm_mappings, key);
@@ -116,14 +122,29 @@ static int uct_shm_claim(uint64_t *words, unsigned count)
     return -1;
 }
 
+static int uct_shm_claim_memory(const uct_shm_inbox_t *inbox, uint64_t *words, unsigned count,
+                                void *array, size_t size)
+{
+    int index = uct_shm_claim(words, count);
+
+    errno = EUSERS;
+    if (index >= 0 && !uct_shm_segment_reserve(&inbox->life, (char *)array + index * size, size)) {
+        __atomic_fetch_and(&words[index / 64], ~UCS_BIT(index % 64), __ATOMIC_RELEASE);
+        return -1;
+    }
+    return index;
+}
+
 int uct_shm_inbox_claim_slot(uct_shm_inbox_t *inbox)
 {
-    return uct_shm_claim(inbox->claimed, UCT_SHM_SLOTS);
+    return uct_shm_claim_memory(inbox, inbox->claimed, UCT_SHM_SLOTS, inbox->slots,
+                                UCT_SHM_SLOT_SIZE);
 }
 
 int uct_shm_inbox_claim_large(uct_shm_inbox_t *inbox)
 {
-    return uct_shm_claim(&inbox->large_claimed, UCT_SHM_LARGE_RINGS);
+    return uct_shm_claim_memory(inbox, &inbox->large_claimed, UCT_SHM_LARGE_RINGS, inbox->large,
+                                UCT_SHM_LARGE_SIZE);
 }
 
 void uct_shm_inbox_free_slot(uct_shm_inbox_t *inbox, unsigned index)

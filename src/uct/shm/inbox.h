@@ -104,14 +104,15 @@ typedef struct {
 } uct_shm_mapping_t;
 
 /* Both return NULL, with errno set, on failure. */
-uct_shm_mapping_t *uct_shm_inbox_create(bool sysv, uint64_t worker_id, uct_shm_name_t *name);
+uct_shm_mapping_t *uct_shm_inbox_create(uct_shm_kind_t kind, uint64_t worker_id,
+                                        uct_shm_name_t *name);
 uct_shm_mapping_t *uct_shm_inbox_attach(const uct_shm_name_t *name, uint64_t worker_id);
 void uct_shm_inbox_detach(uct_shm_mapping_t *mapping);
 
 /* Asks the kernel, unless the owner was seen alive at or after `since`. */
 bool uct_shm_inbox_is_alive(uct_shm_mapping_t *mapping, ucs_time_t since);
 
-/* Each returns an index, or -1 if all are taken. */
+/* Each returns an index, or -1 if all are taken or, with ENOSPC, if its file system is full. */
 int uct_shm_inbox_claim_slot(uct_shm_inbox_t *inbox);
 int uct_shm_inbox_claim_large(uct_shm_inbox_t *inbox);
 

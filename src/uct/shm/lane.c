@@ -52,6 +52,10 @@ static ucs_status_t uct_shm_lane_connect(uct_shm_lane_t *lane, const uct_shm_add
         return UCS_ERR_UNREACHABLE;
     }
     int index = uct_shm_inbox_claim_slot(inbox);
+    if (index < 0 && errno == ENOSPC) {
+        ucs_warn_once("UCX_POSIX_DIR is full, so peers on this host use the network: enlarge it");
+        return UCS_ERR_UNREACHABLE;
+    }
     if (index < 0) {
         ucs_warn_once("a peer already has %d shared-memory connections, which is the limit: "
                       "close unused endpoints",

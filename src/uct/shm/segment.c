@@ -12,6 +12,10 @@
 
 #define UCT_SHM_PATH_MAX 48
 
+#ifndef MADV_POPULATE_WRITE
+#define MADV_POPULATE_WRITE 23
+#endif
+
 static void *uct_shm_mapped(void *base)
 {
     return base == MAP_FAILED ? NULL : base;
@@ -61,15 +65,65 @@ static void *uct_shm_memfd_create(void *fixed, size_t length, uct_shm_name_t *na
     return base;
 }
 
-void *uct_shm_segment_create(bool sysv, void *fixed, size_t length, uct_shm_name_t *name)
+/* Closes the descriptor. */
+static void *uct_shm_map_file(int fd, size_t length)
 {
-    return (sysv ? uct_shm_sysv_create : uct_shm_memfd_create)(fixed, length, name);
+    struct stat file;
+    void *base = NULL;
+
+    errno = ENOENT;
+    if (fstat(fd, &file) == 0 && (size_t)file.st_size == length) {
+        base = uct_shm_mapped(mmap(NULL, length, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0));
+    }
+    int error = errno;
+    close(fd);
+    errno = error;
+    return base;
+}
+
+static void *uct_shm_named_create(size_t length, uct_shm_name_t *name)
+{
+    int fd = uct_shm_file_create(name);
+
+    if (fd < 0) {
+        return NULL;
+    }
+    bool is_sized = ftruncate(fd, (off_t)length) == 0;
+    void *base    = uct_shm_map_file(fd, is_sized ? length : SIZE_MAX);
+    if (base == NULL) {
+        uct_shm_file_remove(name);
+    }
+    return base;
+}
+
+void *uct_shm_segment_create(uct_shm_kind_t kind, void *fixed, size_t length, uct_shm_name_t *name)
+{
+    return kind == UCT_SHM_SYSV    ? uct_shm_sysv_create(fixed, length, name)
+           : kind == UCT_SHM_MEMFD ? uct_shm_memfd_create(fixed, length, name)
+                                   : uct_shm_named_create(length, name);
+}
+
+/* Before Linux 5.14 there is no way to ask. */
+bool uct_shm_segment_reserve(const uct_shm_name_t *name, void *address, size_t length)
+{
+    if (uct_shm_name_kind(name) != UCT_SHM_FILE) {
+        return true;
+    }
+    size_t skew = (uintptr_t)address % ucs_page_size();
+    if (madvise((char *)address - skew, length + skew, MADV_POPULATE_WRITE) == 0 ||
+        errno == EINVAL) {
+        return true;
+    }
+    errno = ENOSPC;
+    return false;
 }
 
 void uct_shm_segment_withdraw(const uct_shm_name_t *name)
 {
-    if (name->pid != 0) {
+    if (uct_shm_name_kind(name) == UCT_SHM_MEMFD) {
         close((int)name->id);
+    } else if (uct_shm_name_kind(name) == UCT_SHM_FILE) {
+        uct_shm_file_remove(name);
     }
 }
 
@@ -103,6 +157,10 @@ void *uct_shm_segment_attach(const uct_shm_name_t *name, size_t length)
     char path[UCT_SHM_PATH_MAX];
     int fd;
 
+    if (uct_shm_name_kind(name) == UCT_SHM_FILE) {
+        fd = uct_shm_file_open(name);
+        return fd < 0 ? NULL : uct_shm_map_file(fd, length);
+    }
     if (length == 0 || uct_shm_segment_size(name) != length) {
         return NULL;
     }
@@ -114,11 +172,7 @@ void *uct_shm_segment_attach(const uct_shm_name_t *name, size_t length)
             return NULL;
         }
     }
-    void *base = uct_shm_mapped(mmap(NULL, length, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0));
-    int error  = errno;
-    close(fd);
-    errno = error;
-    return base;
+    return uct_shm_map_file(fd, length);
 }
 
 /* A process that has turned undumpable hides its descriptors, and so does a zombie. */
@@ -137,6 +191,9 @@ static bool uct_shm_process_is_running(uint32_t pid)
 
 bool uct_shm_segment_exists(const uct_shm_name_t *name)
 {
+    if (uct_shm_name_kind(name) == UCT_SHM_FILE) {
+        return uct_shm_file_has_owner(name);
+    }
     return uct_shm_segment_size(name) != 0 ||
            (name->pid != 0 && errno == EACCES && uct_shm_process_is_running(name->pid));
 }

@@ -13,6 +13,9 @@
 #include <unistd.h>
 
 #define UCT_SHM_OPTIONS(X) \
+    X(string, directory, "POSIX_DIR", "/dev/shm", \
+      "For containers on one host that share only a directory, best a tmpfs: keep the posix " \
+      "transport's memory in files there. With /dev/shm no file is made.") \
     X(flag, allow_ptrace, "LANEWAY_ALLOW_PTRACE", "y", \
       "Under Yama's ptrace_scope 1, let this user's other processes read this one, as " \
       "cross-memory copies need.")
@@ -24,7 +27,7 @@ _Static_assert(sizeof(uct_shm_name_t) == sizeof(uct_shared_key_t), "a key is a s
 
 extern const uct_transport_t uct_shm_transport;
 
-static ucs_status_t uct_shm_domain_open(bool is_sysv, bool allows_cma, bool is_last,
+static ucs_status_t uct_shm_domain_open(uct_shm_kind_t kind, bool allows_cma, bool is_last,
                                         uct_domain_list_t *list)
 {
     uct_shm_domain_t *domain = calloc(1, sizeof(*domain));
@@ -33,11 +36,11 @@ static ucs_status_t uct_shm_domain_open(bool is_sysv, bool allows_cma, bool is_l
         return UCS_ERR_NO_MEMORY;
     }
     uct_domain_init(&domain->super, &uct_shm_transport);
-    domain->resources[0]        = (uct_resource_t){is_sysv ? "sysv" : "posix", "memory"};
-    domain->resources[1]        = (uct_resource_t){"cma", "memory"};
-    domain->super.resources     = domain->resources;
+    domain->resources[0]    = (uct_resource_t){kind == UCT_SHM_SYSV ? "sysv" : "posix", "memory"};
+    domain->resources[1]    = (uct_resource_t){"cma", "memory"};
+    domain->super.resources = domain->resources;
     domain->super.num_resources = allows_cma && is_last ? 2 : 1;
-    domain->is_sysv             = is_sysv;
+    domain->kind                = kind;
     domain->is_last             = is_last;
     domain->allows_cma          = allows_cma;
     domain->ipc_namespace       = ucs_namespace_id(UCS_NAMESPACE_IPC);
@@ -63,9 +66,14 @@ static ucs_status_t uct_shm_domains_open(uct_selection_t *selection, const ucs_c
         prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY, 0, 0, 0); /* fails without Yama */
     }
     if (sysv) {
-        status = uct_shm_domain_open(true, cma, !posix, list);
+        status = uct_shm_domain_open(UCT_SHM_SYSV, cma, !posix, list);
     }
-    return posix && status == UCS_OK ? uct_shm_domain_open(false, cma, true, list) : status;
+    if (!posix || status != UCS_OK) {
+        return status;
+    }
+    bool is_named =
+        strcmp(options.directory, "/dev/shm") != 0 && uct_shm_file_use_directory(options.directory);
+    return uct_shm_domain_open(is_named ? UCT_SHM_FILE : UCT_SHM_MEMFD, cma, true, list);
 }
 
 static void uct_shm_domain_close(uct_domain_t *domain)
@@ -76,10 +84,11 @@ static void uct_shm_domain_close(uct_domain_t *domain)
 /* Peers keep an inbox in being, so a second segment, which only we map, shows that we live. */
 static void uct_shm_iface_create_sysv(uct_shm_iface_t *iface, uct_shm_name_t *life)
 {
-    iface->life = uct_shm_segment_create(true, NULL, ucs_page_size(), life);
+    iface->life = uct_shm_segment_create(UCT_SHM_SYSV, NULL, ucs_page_size(), life);
     if (iface->life != NULL) {
         madvise(iface->life, ucs_page_size(), MADV_DONTFORK);
-        iface->mapping = uct_shm_inbox_create(true, iface->super.worker->id, &iface->address.inbox);
+        iface->mapping =
+            uct_shm_inbox_create(UCT_SHM_SYSV, iface->super.worker->id, &iface->address.inbox);
     }
 }
 
@@ -89,13 +98,16 @@ static ucs_status_t uct_shm_iface_create_inbox(uct_shm_iface_t *iface)
     const uct_worker_t *worker     = iface->super.worker;
     uct_shm_name_t life;
 
-    if (domain->is_sysv) {
+    if (domain->kind == UCT_SHM_SYSV) {
         uct_shm_iface_create_sysv(iface, &life);
     } else {
-        iface->mapping = uct_shm_inbox_create(false, worker->id, &iface->address.inbox);
+        iface->mapping = uct_shm_inbox_create(domain->kind, worker->id, &iface->address.inbox);
         life           = iface->address.inbox;
     }
-    if (iface->mapping == NULL && domain->is_last && !iface->is_standby) {
+    if (iface->mapping == NULL && domain->kind == UCT_SHM_FILE) {
+        ucs_warn_once("UCX_POSIX_DIR is left unused, since no file can be made there: %s",
+                      strerror(errno));
+    } else if (iface->mapping == NULL && domain->is_last && !iface->is_standby) {
         ucs_warn_once("shared memory is left out, since %zu MiB of it cannot be mapped (%s): see "
                       "ulimit -n, ulimit -v and kernel.shmmni",
                       sizeof(uct_shm_inbox_t) / UCS_MIB, strerror(errno));
@@ -208,8 +220,11 @@ static bool uct_shm_domain_can_name(const uct_shm_domain_t *domain, const uct_sh
 
 static unsigned uct_shm_reachable(const uct_iface_t *base, const uct_peer_t *peer, const char **why)
 {
-    const uct_shm_iface_t *iface     = (const uct_shm_iface_t *)base;
-    const uct_shm_address_t *address = peer->address;
+    const uct_shm_iface_t *iface         = (const uct_shm_iface_t *)base;
+    const uct_shm_address_t *address     = peer->address;
+    static const char *const elsewhere[] = {[UCT_SHM_SYSV]  = "it is in another IPC namespace",
+                                            [UCT_SHM_MEMFD] = "it is in another PID namespace",
+                                            [UCT_SHM_FILE]  = "it has another UCX_POSIX_DIR"};
 
     if (peer->host_id != ucs_host_id()) {
         *why = "it is on another host";
@@ -217,11 +232,10 @@ static unsigned uct_shm_reachable(const uct_iface_t *base, const uct_peer_t *pee
         *why = "its shared memory has another layout version";
     } else if (address->user != iface->address.user) {
         *why = "it belongs to another user";
-    } else if ((address->inbox.pid == 0) != (iface->address.inbox.pid == 0)) {
+    } else if (uct_shm_name_kind(&address->inbox) != uct_shm_iface_domain(iface)->kind) {
         *why = "it has the other kind of shared memory";
     } else if (address->inbox.name_space != iface->address.inbox.name_space) {
-        *why = address->inbox.pid == 0 ? "it is in another IPC namespace"
-                                       : "it is in another PID namespace";
+        *why = elsewhere[uct_shm_name_kind(&address->inbox)];
     } else if ((address->sleeps || iface->address.sleeps) &&
                address->net_namespace != iface->address.net_namespace) {
         *why = "wake-ups cannot cross into its network namespace";
@@ -238,11 +252,11 @@ static void *uct_shm_mem_alloc(uct_domain_t *base, void *fixed, size_t length,
     uct_shm_name_t name            = {0};
     void *memory                   = NULL;
 
-    if (domain->is_sysv) {
-        memory = uct_shm_segment_create(true, fixed, length, &name);
+    if (domain->kind == UCT_SHM_SYSV) {
+        memory = uct_shm_segment_create(UCT_SHM_SYSV, fixed, length, &name);
     }
     if (memory == NULL) {
-        memory = uct_shm_segment_create(false, fixed, length, &name);
+        memory = uct_shm_segment_create(UCT_SHM_MEMFD, fixed, length, &name);
     }
     memcpy(key, &name, sizeof(name));
     return memory;

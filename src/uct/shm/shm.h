@@ -18,8 +18,8 @@ enum {
 typedef struct {
     uct_domain_t super;
     uct_resource_t resources[2];
-    bool is_sysv; /* else its inboxes are memfds */
-    bool is_last; /* no other kind follows it */
+    uct_shm_kind_t kind; /* of its inboxes */
+    bool is_last;        /* no other kind follows it */
     bool allows_cma;
     uint32_t ipc_namespace;
     uint32_t pid_namespace;

@@ -49,6 +49,13 @@ void enter_namespaces(int flags)
     prctl(PR_SET_PDEATHSIG, SIGKILL);
 }
 
+void mount_private_dev_shm(const char *options)
+{
+    enter_namespaces(CLONE_NEWNS);
+    REQUIRE(mount(nullptr, "/", nullptr, MS_REC | MS_PRIVATE, nullptr) == 0);
+    REQUIRE(mount("tmpfs", "/dev/shm", "tmpfs", 0, options) == 0);
+}
+
 void deny_system_calls(unsigned first, unsigned last, int error)
 {
     sock_filter code[] = {
@@ -146,6 +153,45 @@ TEST_F(Container, WithNothingSharedTheNetworkCarriesTheTraffic)
     EXPECT_EQ("", log.text());
 }
 
+TEST_F(Container, ACommonDirectoryIsEnoughUntilItIsFull)
+{
+    options.set("POSIX_DIR", "/dev/shm/.");
+    for (const char *size : {"size=64m", "size=64k", "size=16k"}) {
+        bool has_room = strcmp(size, "size=16k") != 0;
+        EXPECT_EQ(0, run_in_child([&] {
+                      mount_private_dev_shm(size);
+                      expect_transport(CLONE_NEWIPC | CLONE_NEWPID, has_room ? "posix/" : "tcp/");
+                  }));
+        EXPECT_EQ(has_room, log.text().find("UCX_POSIX_DIR is full") == std::string::npos);
+    }
+}
+
+TEST_F(Container, ADeadOwnersFileIsNoticedAndSweptAtTheNextStart)
+{
+    options.set("POSIX_DIR", "/dev/shm/.").set("TLS", "posix");
+    EXPECT_EQ(0, run_in_child([&] {
+                  mount_private_dev_shm("size=64m");
+                  auto rank = [&](const Channel &other) {
+                      Node node(options);
+                      Endpoint &ep = meet(node, other, UCP_ERR_HANDLING_MODE_PEER);
+                      exchange(node, ep, other);
+                      progress_until([&] { return ep.errors == 1; });
+                  };
+                  Child survivor([&](const Channel &) {
+                      Child victim([&](const Channel &other) {
+                          Node node(options);
+                          exchange(node, meet(node, other), other);
+                          raise(SIGKILL);
+                      });
+                      rank(victim);
+                  });
+                  EXPECT_EQ(0, survivor.wait());
+                  EXPECT_EQ(1u, list_directory("/dev/shm").size());
+                  Node{options}.destroy_worker();
+                  EXPECT_TRUE(list_directory("/dev/shm").empty());
+              }));
+}
+
 TEST_F(Container, ADeniedAttachStepsDownAndSaysSoOnce)
 {
     expect_transport(CLONE_NEWIPC | CLONE_NEWUSER, "tcp/");
@@ -175,9 +221,8 @@ TEST_F(Container, APeerInAnotherIpcNamespaceWakesASleeper)
 TEST_F(Container, SigkillLeavesNothingAndSegmentsAreThisUsersOnly)
 {
     EXPECT_EQ(0, run_in_child([&] {
-                  enter_namespaces(CLONE_NEWIPC | CLONE_NEWNS);
-                  REQUIRE(mount(nullptr, "/", nullptr, MS_REC | MS_PRIVATE, nullptr) == 0);
-                  REQUIRE(mount("tmpfs", "/dev/shm", "tmpfs", 0, "size=4k") == 0);
+                  enter_namespaces(CLONE_NEWIPC);
+                  mount_private_dev_shm("size=4k");
                   Child first([&](const Channel &test) {
                       auto rank = [&](const Channel &other) {
                           Node node(options);
