@@ -14,7 +14,7 @@ std::function<bool()> before_copy;
 ssize_t copy(long call, pid_t pid, const iovec *local, unsigned long local_count,
              const iovec *remote, unsigned long remote_count)
 {
-    auto action = std::exchange(before_copy, nullptr);
+    auto action = local->iov_len > 0 ? std::exchange(before_copy, nullptr) : nullptr;
     iovec half  = {local->iov_base, local->iov_len / 2};
 
     return action && !action() ? syscall(call, pid, &half, 1, remote, 1, 0)
@@ -115,10 +115,13 @@ TEST_P(Copy, APollingOwnerCopiesAPart)
 
 TEST_P(Copy, AShortCopyIsNeverASuccess)
 {
-    before_copy = [] { return false; };
-    EXPECT_EQ(UCS_ERR_UNSUPPORTED, transfer(false));
-    EXPECT_OK(transfer(false));
-    EXPECT_TRUE(same(remote, local));
+    for (bool is_put : {true, false}) {
+        near.lane->watched = !is_put; // every read then proves the pid
+        before_copy        = [] { return false; };
+        EXPECT_EQ(UCS_ERR_UNSUPPORTED, transfer(is_put));
+        EXPECT_OK(transfer(is_put));
+        EXPECT_TRUE(same(remote, local));
+    }
 }
 
 INSTANTIATE_TEST_SUITE_P(, Copy, testing::Values(4 * KiB, 3 * MiB),
