@@ -33,6 +33,24 @@ ucs_status_t ucp_lib_query(ucp_lib_attr_t *attr)
     return UCS_OK;
 }
 
+/* An adapter's atomics are atomic against neither the CPU's nor another adapter's. */
+static void ucp_context_keep_atomic_domain(ucp_context_t *context)
+{
+    uct_domain_list_t *list = &context->domains;
+
+    for (unsigned i = 0; i < list->count; i++) {
+        uct_domain_t *domain = list->domains[i];
+        if (domain->transport->atomic != NULL) {
+            list->domains[i] = list->domains[--list->count];
+            uct_domains_close(list);
+            list->domains[list->count++] = domain;
+            context->has_device_atomics  = true;
+            return;
+        }
+    }
+    ucs_diag("no device has atomics, so UCX_ATOMIC_MODE=device leaves them to the CPU");
+}
+
 ucs_status_t ucp_init_version(unsigned api_major, unsigned api_minor, const ucp_params_t *params,
                               const ucp_config_t *config, ucp_context_h *context_p)
 {
@@ -69,6 +87,9 @@ ucs_status_t ucp_init_version(unsigned api_major, unsigned api_minor, const ucp_
     if (status != UCS_OK) {
         ucp_cleanup(context);
         return status;
+    }
+    if (context->config.atomic_mode == UCP_ATOMIC_MODE_DEVICE) {
+        ucp_context_keep_atomic_domain(context);
     }
     ucp_report_context(context->config.report);
     *context_p = context;

@@ -16,6 +16,7 @@ typedef struct ucp_context {
     ucp_request_init_callback_t request_init;
     ucp_request_cleanup_callback_t request_cleanup;
     bool is_shared;
+    bool has_device_atomics;
     char name[UCP_ENTITY_NAME_MAX];
     ucs_config_t *settings;
     ucp_core_config_t config;

@@ -23,6 +23,9 @@ BEGIN_C_DECLS
     X(size, max_unexpected, "MAX_UNEXPECTED", "auto", \
       "Bytes of unreceived messages that a worker stores before it asks senders to keep theirs. " \
       "auto is a quarter of the memory available to the process.") \
+    X(choice, atomic_mode, "ATOMIC_MODE", "guess cpu device", \
+      "With device, 64-bit atomics run on an RC adapter and need no progress at the target; all " \
+      "traffic then takes that one adapter, also inside a host. Set it alike on every rank.") \
     X(string, proto_info, "PROTO_INFO", "auto", \
       "Print the protocol and transport of each size range, once per class of peer, and why " \
       "faster transports were passed over. Anything but n and auto turns it on.") \
@@ -33,7 +36,7 @@ BEGIN_C_DECLS
 
 UCS_OPTIONS_DECLARE(ucp_core, UCP_OPTIONS);
 
-/* The words of the choice above. */
+/* The words of the choices above. */
 enum {
     UCP_RNDV_SCHEME_AUTO,
     UCP_RNDV_SCHEME_GET_ZCOPY,
@@ -42,6 +45,12 @@ enum {
     UCP_RNDV_SCHEME_RKEY_PTR,
     UCP_RNDV_SCHEME_GET_PPLN,
     UCP_RNDV_SCHEME_PUT_PPLN
+};
+
+enum {
+    UCP_ATOMIC_MODE_GUESS,
+    UCP_ATOMIC_MODE_CPU,
+    UCP_ATOMIC_MODE_DEVICE
 };
 
 END_C_DECLS

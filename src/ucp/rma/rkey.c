@@ -127,7 +127,9 @@ ucs_status_t ucp_ep_rkey_unpack(ucp_ep_h ep, const void *rkey_buffer, ucp_rkey_h
     rkey->num_keys = count;
     memcpy(rkey->keys, body->keys, count * sizeof(ucp_wire_key_t));
     UCP_WORKER_GUARD(ep->worker);
-    ucp_rkey_find_memory(rkey, ep, body);
+    if (!ep->worker->context->has_device_atomics) {
+        ucp_rkey_find_memory(rkey, ep, body);
+    }
     *rkey_p = rkey;
     return UCS_OK;
 }

@@ -121,6 +121,64 @@ static ucs_status_t ucp_rma_advance_zcopy(ucp_request_t *request)
     return status;
 }
 
+static ucs_status_t ucp_rma_advance_on_device(ucp_request_t *request);
+
+/* An atomic operation has one key, so the second one's place is free. */
+static uint64_t *ucp_rma_old_value(ucp_request_t *request)
+{
+    return (uint64_t *)((char *)request + offsetof(ucp_request_t, rma.keys[1]));
+}
+
+/* The adapter adds, and compares and swaps. The rest repeat the latter until their guess holds. */
+static void ucp_rma_on_device_answer(ucp_request_t *request)
+{
+    ucp_wire_atomic_t *wire = &request->rma.wire;
+
+    if (ucp_zcopy_was_refused(request)) {
+        ucp_request_continue(request, UCP_STATE_QUEUED, ucp_rma_advance_by_message);
+    } else if (wire->op != UCP_ATOMIC_OP_ADD && wire->op != UCP_ATOMIC_OP_CSWAP &&
+               *ucp_rma_old_value(request) != wire->compare) {
+        wire->compare = *ucp_rma_old_value(request);
+        ucp_request_continue(request, UCP_STATE_GETTING, ucp_rma_advance_on_device);
+    } else {
+        ucp_access_copy(request->data.buffer, ucp_rma_old_value(request), request->data.length);
+        ucp_request_finish(request);
+    }
+}
+
+static ucs_status_t ucp_rma_advance_on_device(ucp_request_t *request)
+{
+    const ucp_wire_atomic_t *wire = &request->rma.wire;
+    uct_lane_t *lane              = request->conn->lane;
+    uct_atomic_t atomic           = {wire->op != UCP_ATOMIC_OP_ADD,
+                                     wire->value,
+                                     wire->compare,
+                                     ucp_rma_old_value(request),
+                                     {request->rma.keys->address, request->rma.keys->key}};
+
+    if (atomic.compare_swap) {
+        atomic.value = wire->compare;
+        ucp_access_atomic64(&atomic.value, wire->op, wire->value, wire->compare);
+    }
+    ucs_status_t status = UCS_ERR_UNSUPPORTED;
+    if (lane->peer_domain_id == request->rma.keys->domain_id) {
+        status = ucp_request_posted(
+            request, lane->iface->transport->atomic(lane, &atomic, ucp_request_post(request)));
+    }
+    if (status == UCS_OK || status == UCS_ERR_UNSUPPORTED) {
+        request->comp.status = status;
+        ucp_request_drain(request, UCP_STATE_GETTING, ucp_rma_on_device_answer);
+        return UCS_OK;
+    }
+    return status;
+}
+
+static bool ucp_atomic_is_for_device(const ucp_ep_t *ep, const ucp_rkey_t *rkey, size_t size)
+{
+    return ep->worker->context->has_device_atomics && size == 8 && rkey->num_keys > 0 &&
+           (rkey->region.prot & UCP_MEM_MAP_PROT_REMOTE_READ);
+}
+
 /* Keeps the keys that the lanes can use, since the caller may destroy the rkey before they do. */
 static void ucp_rma_choose_keys(ucp_request_t *request, ucp_conn_t *conn, const ucp_rkey_t *rkey)
 {
@@ -159,7 +217,9 @@ static ucs_status_t ucp_rma_advance(ucp_request_t *request)
         return UCS_OK;
     }
     conn->counts[by_message ? UCP_COUNT_RMA_MESSAGE : UCP_COUNT_RMA_ZCOPY]++;
-    request->advance = by_message ? ucp_rma_advance_by_message : ucp_rma_advance_zcopy;
+    request->advance = by_message                          ? ucp_rma_advance_by_message
+                       : request->rma.kind >= UCP_RMA_POST ? ucp_rma_advance_on_device
+                                                           : ucp_rma_advance_zcopy;
     return request->advance(request);
 }
 
@@ -226,6 +286,10 @@ static ucs_status_ptr_t ucp_rma_start(ucp_request_t *request, ucp_ep_t *ep, cons
         ucp_ep_open(ep) == UCS_OK && ep->conn->lane != NULL &&
         length >= ucp_zcopy_threshold(ep->worker, ep->conn->lane->iface)) {
         ucp_rma_choose_keys(request, ep->conn, rkey);
+    }
+    if (kind >= UCP_RMA_POST && ucp_atomic_is_for_device(ep, rkey, length)) {
+        request->rma.keys[request->rma.num_keys++] = rkey->keys[0];
+        request->rma.keys->address += wire->target.address - rkey->region.address;
     }
     if (kind == UCP_RMA_GET) {
         ucp_data_stage(&request->data);
@@ -368,7 +432,7 @@ static UCS_NOINLINE ucs_status_ptr_t ucp_atomic_start(ucp_ep_t *ep,
         return ucp_param_result(param, status);
     }
     wire.target.token = rkey->region.token;
-    if (is_quiet && rkey->local == NULL &&
+    if (is_quiet && rkey->local == NULL && !ucp_atomic_is_for_device(ep, rkey, wire.size) &&
         ucp_rma_try_write(ep, UCP_MSG_ATOMIC, &wire, sizeof(wire), NULL, 0)) {
         return ucp_param_result(param, UCS_OK);
     }

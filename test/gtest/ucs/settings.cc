@@ -283,7 +283,7 @@ TEST_F(Settings, StockNamesAreSilentAndTyposAreNot)
                               "UCX_POSIX_USE_PROC_LINK=n",
                               "UCX_HOME=/",
                               "UCX_DIR=/",
-                              "UCX_ATOMIC_MODE=device",
+                              "UCX_UNIFIED_MODE=y",
                               "UCX_IB_SL=3",
                               "UCX_IB_GID_INDEX=3",
                               "UCX_ERROR_SIGNALS=",
@@ -292,8 +292,8 @@ TEST_F(Settings, StockNamesAreSilentAndTyposAreNot)
                               "UCX_MAX_EAGER_RAILS=2",
                               "OMPI_UCX_TLS=nonsense"};
     quiet_start(harmless);
-    EXPECT_TRUE(contains(start({"UCX_LOG_LEVEL=info", "UCX_ATOMIC_MODE=device"}).log,
-                         "UCX_ATOMIC_MODE has no effect"));
+    EXPECT_TRUE(contains(start({"UCX_LOG_LEVEL=info", "UCX_UNIFIED_MODE=y"}).log,
+                         "UCX_UNIFIED_MODE has no effect"));
     for (string typo : {"UCX_TSL", "UCX_tls", "UCX_TL"}) {
         Outcome outcome = start({typo + "=self"});
         EXPECT_TRUE(
