@@ -8,10 +8,7 @@ int ucp_request_is_completed(void *request)
 
 ucs_status_t ucp_request_test(void *request, ucp_tag_recv_info_t *info)
 {
-    uint8_t style = ucp_request_of(request)->style;
-
-    return ucp_tag_recv_request_test(
-        request, style == UCP_STYLE_TAG_RECV || style == UCP_STYLE_TAG_RECV_NB ? info : NULL);
+    return ucp_tag_recv_request_test(request, info);
 }
 
 void *ucp_request_alloc(ucp_worker_h worker)

@@ -9,8 +9,13 @@ static ucs_status_t ucp_wait(ucp_worker_t *worker, ucs_status_ptr_t request)
         return UCS_PTR_STATUS(request);
     }
     ucs_status_t status;
+    unsigned spins = 0;
     while ((status = ucp_request_check_status(request)) == UCS_INPROGRESS) {
-        ucp_worker_progress(worker);
+        if (ucp_worker_progress(worker) != 0) {
+            spins = 0;
+        } else {
+            ucs_spin_wait(&spins); /* the peer may need this core, and the caller cannot yield it */
+        }
     }
     ucp_request_free(request);
     return status;

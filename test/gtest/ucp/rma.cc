@@ -2,6 +2,8 @@
 #include "api_test.h"
 
 #include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <optional>
@@ -386,6 +388,27 @@ TEST_P(RemoteRma, AnotherPeersKeyChangesNothing)
     EXPECT_EQ(UCS_ERR_INVALID_ADDR, flush(sender()).wait());
     EXPECT_LOGGED("another peer's");
     EXPECT_TRUE(same(Bytes(MiB), region.data));
+}
+
+static thread_local ucp_worker_h served_on_yield;
+
+// Stands for a peer on the same core, which runs only when this thread gives the core up.
+extern "C" int sched_yield() noexcept
+{
+    if (served_on_yield != nullptr) {
+        ucp_worker_progress(served_on_yield);
+    }
+    return static_cast<int>(syscall(SYS_sched_yield));
+}
+
+TEST_P(RemoteRma, ABlockingCallGivesUpTheCore)
+{
+    Window window(*this, 8, Memory::heap);
+    uint64_t old    = 1;
+    served_on_yield = receiver().worker;
+    EXPECT_OK(ucp_atomic_fadd64(ep(), 1, window.address(), window.key, &old));
+    served_on_yield = nullptr;
+    EXPECT_EQ(0u, old);
 }
 
 // laneway-run sets this threshold for OpenSHMEM, whose targets may never progress.
