@@ -94,7 +94,9 @@ ucs_status_t ucs_config_fill(const ucs_config_t *config, const ucs_option_t *opt
         } else if (!ucs_parse_option(option, setting->value, field)) {
             ucs_error("%sinvalid value '%s' for UCX_%s: it takes %s%s", setting->origin,
                       setting->value, setting->name,
-                      option->type == UCS_OPTION_TYPE_choice ? "one of: " : "",
+                      option->type == UCS_OPTION_TYPE_choice ? "one of: "
+                      : option->type == UCS_OPTION_TYPE_list ? "some of: "
+                                                             : "",
                       ucs_option_syntax(option));
             return UCS_ERR_INVALID_PARAM;
         }

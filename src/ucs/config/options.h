@@ -27,6 +27,7 @@ typedef uint64_t ucs_option_size_t;
 typedef ucs_time_t ucs_option_time_t;
 typedef unsigned ucs_option_choice_t;    /* the index of the word */
 typedef const char *ucs_option_string_t; /* lives as long as the ucs_config_t */
+typedef const char *ucs_option_list_t; /* a string with some of its default's items, in any order */
 
 typedef struct {
     uint64_t intra; /* the peer is on this host */
@@ -46,6 +47,7 @@ typedef enum {
     UCS_OPTION_TYPE_time,
     UCS_OPTION_TYPE_choice,
     UCS_OPTION_TYPE_string,
+    UCS_OPTION_TYPE_list,
     UCS_OPTION_TYPE_keyed_size,
     UCS_OPTION_TYPE_range
 } ucs_option_type_t;

@@ -158,6 +158,30 @@ static bool ucs_parse_range(const char *text, ucs_option_range_t *value)
     return end != NULL && *end == '\0' && first <= last && last <= UINT16_MAX;
 }
 
+static bool ucs_list_has_item(const char *list, const char *wanted)
+{
+    char item[64];
+
+    while (ucs_list_next_item(&list, ',', item, sizeof(item))) {
+        if (strcasecmp(item, wanted) == 0) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static bool ucs_parse_list(const char *known, const char *text, const char **value)
+{
+    bool is_valid = false;
+    char item[64];
+
+    *value = text;
+    while (ucs_list_next_item(&text, ',', item, sizeof(item)) &&
+           (is_valid = ucs_list_has_item(known, item))) {
+    }
+    return is_valid;
+}
+
 bool ucs_parse_option(const ucs_option_t *option, const char *text, void *field)
 {
     int index;
@@ -177,6 +201,8 @@ bool ucs_parse_option(const ucs_option_t *option, const char *text, void *field)
         return ucs_parse_keyed_size(text, field);
     case UCS_OPTION_TYPE_range:
         return ucs_parse_range(text, field);
+    case UCS_OPTION_TYPE_list:
+        return ucs_parse_list(option->preset, text, field);
     case UCS_OPTION_TYPE_choice:
         index              = text == option->preset ? 0 : ucs_word_index(option->preset, text);
         *(unsigned *)field = (unsigned)index;
@@ -201,7 +227,9 @@ const char *ucs_option_syntax(const ucs_option_t *option)
         [UCS_OPTION_TYPE_range] = "a number or a range such as 5000-5010, up to 65535",
     };
 
-    return option->type == UCS_OPTION_TYPE_choice ? option->preset : texts[option->type];
+    return option->type == UCS_OPTION_TYPE_choice || option->type == UCS_OPTION_TYPE_list
+               ? option->preset
+               : texts[option->type];
 }
 
 unsigned ucs_edit_distance(const char *a, const char *b)

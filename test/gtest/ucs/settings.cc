@@ -211,6 +211,18 @@ TEST(Values, RefuseWhatCouldBeMisread)
     }
 }
 
+TEST(Values, AListTakesSomeOfItsDefaultsItems)
+{
+    ucs_option_t option = {UCS_OPTION_TYPE_list, 0, "NAME", "inet,inet6"};
+    const char *value;
+    for (const char *good : {"inet6", "INET6, inet"}) {
+        EXPECT_TRUE(ucs_parse_option(&option, good, &value) && value == good);
+    }
+    for (const char *bad : {"", "ipv4", "inet,inet7", "inet7,inet"}) {
+        EXPECT_FALSE(ucs_parse_option(&option, bad, &value)) << bad;
+    }
+}
+
 TEST_F(Settings, TransportNamesAndAliasesSelect)
 {
     const std::pair<string, const char *> cases[] = {
@@ -415,6 +427,7 @@ TEST_F(Settings, ModifyTakesKnownNamesAndPrintGivesThemBack)
             EXPECT_FALSE(contains(print(UCS_CONFIG_PRINT_CONFIG), "#"));
             std::ofstream("ucx.conf")
                 << print(UCS_CONFIG_PRINT_CONFIG | UCS_CONFIG_PRINT_HEADER | UCS_CONFIG_PRINT_DOC);
+            ucp_config_release(config);
         }));
     made.push_back(folder + "/ucx.conf");
     EXPECT_EQ("self ", quiet_start({"UCX_LOG_LEVEL=warn"}).resources)
