@@ -10,5 +10,8 @@ fuzzer_SOURCES = \
     test/fuzz/texts.c \
     test/gtest/sim/post.c \
     test/gtest/sim/transport.c
+if HAVE_VERBS
+fuzzer_SOURCES += test/fuzz/srd.c
+endif
 fuzzer_LDADD   = libtools.la $(INTERNAL_LIBS)
 fuzzer_LDFLAGS = -fsanitize=fuzzer -Wl,--wrap=_exit

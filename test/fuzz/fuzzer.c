@@ -9,6 +9,9 @@ static const struct {
     {"address", fuzz_address}, {"key", fuzz_key},           {"protocol", fuzz_protocol},
     {"tcp", fuzz_tcp},         {"listener", fuzz_listener}, {"client", fuzz_client},
     {"options", fuzz_options}, {"conf", fuzz_conf},         {"batch", fuzz_batch},
+#ifdef HAVE_VERBS
+    {"srd", fuzz_srd},
+#endif
 };
 
 static fuzz_target_t *target;

@@ -15,8 +15,13 @@
 /* The first byte of an input chooses among a target's variants; `data` is the rest. */
 typedef void fuzz_target_t(uint8_t choice, const uint8_t *data, size_t size);
 
-/* peers.c */
+/* peers.c. A target asks for one `tls` only. */
+ucp_worker_h fuzz_create_worker(const char *tls);
+void fuzz_drain(ucp_worker_h worker);
 fuzz_target_t fuzz_address, fuzz_key, fuzz_protocol, fuzz_tcp, fuzz_listener, fuzz_client;
+
+/* srd.c */
+fuzz_target_t fuzz_srd;
 
 /* texts.c */
 fuzz_target_t fuzz_options, fuzz_conf, fuzz_batch;

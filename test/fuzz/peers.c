@@ -15,8 +15,7 @@
 
 static char buffers[8][1024];
 
-/* Each target asks for one `tls` only. */
-static ucp_worker_h create_worker(const char *tls)
+ucp_worker_h fuzz_create_worker(const char *tls)
 {
     static ucp_context_h context;
     ucp_params_t params = {.field_mask = UCP_PARAM_FIELD_FEATURES,
@@ -27,7 +26,7 @@ static ucp_worker_h create_worker(const char *tls)
     if (context == NULL) {
         sim_reset(1);
         setenv("UCX_TLS", tls, 1);
-        setenv("UCX_NET_DEVICES", "lo,sim0", 1);
+        setenv("UCX_NET_DEVICES", "lo,sim0,efa_0", 1);
         setenv("UCX_TCP_AF_PRIO", "inet", 1);
         REQUIRE(ucp_init(&params, NULL, &context) == UCS_OK);
     }
@@ -47,7 +46,7 @@ static ucp_ep_h connect_to(ucp_worker_h from, ucp_worker_h to)
     return ep;
 }
 
-static void drain(ucp_worker_h worker)
+void fuzz_drain(ucp_worker_h worker)
 {
     for (unsigned idle = 0; idle < 3;) {
         worker->uct.clock_countdown = 1;
@@ -75,7 +74,7 @@ static ucp_seal_t *seal(const char *magic, bool is_sound, const uint8_t *data, s
 
 void fuzz_address(uint8_t choice, const uint8_t *data, size_t size)
 {
-    ucp_worker_h worker            = create_worker("self,sm,tcp");
+    ucp_worker_h worker            = fuzz_create_worker("self,sm,tcp");
     ucp_seal_t *address            = seal("\xf7LWA", choice % 4, data, size);
     ucp_worker_address_attr_t attr = {.field_mask = UCP_WORKER_ADDRESS_ATTR_FIELD_UID};
     ucp_ep_params_t params         = {.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS,
@@ -92,8 +91,8 @@ void fuzz_address(uint8_t choice, const uint8_t *data, size_t size)
 
 void fuzz_key(uint8_t choice, const uint8_t *data, size_t size)
 {
-    ucp_worker_h worker = create_worker("sim");
-    ucp_worker_h peer   = create_worker("sim");
+    ucp_worker_h worker = fuzz_create_worker("sim");
+    ucp_worker_h peer   = fuzz_create_worker("sim");
     ucp_ep_h ep         = connect_to(worker, peer);
     ucp_seal_t *key     = seal("LWrk", choice % 4, data, size);
     uint64_t address    = size < 32 ? 0 : ucp_wire_word(data + 24) + choice;
@@ -104,9 +103,9 @@ void fuzz_key(uint8_t choice, const uint8_t *data, size_t size)
         ucp_put_nbx(ep, buffers, 2048, address, rkey, &(ucp_request_param_t){0});
         ucp_get_nbx(ep, buffers[4], 8, address, rkey, &(ucp_request_param_t){0});
         ucp_rkey_destroy(rkey);
-        drain(worker);
-        drain(peer);
-        drain(worker);
+        fuzz_drain(worker);
+        fuzz_drain(peer);
+        fuzz_drain(worker);
     }
     free(key);
     ucp_worker_destroy(worker);
@@ -172,7 +171,7 @@ static void deliver_messages(ucp_worker_h worker, const ucp_region_t *region, co
             words[1] = region->address + (int8_t)words[1];
         }
         sim_deliver(worker, id, words, ucs_min(header_lengths[id], length), length);
-        drain(worker);
+        fuzz_drain(worker);
         if (data[0] & 0x40) {
             post_receives(worker);
         }
@@ -186,8 +185,8 @@ void fuzz_protocol(uint8_t choice, const uint8_t *data, size_t size)
                                               UCP_MEM_MAP_PARAM_FIELD_LENGTH,
                                 .address = target,
                                 .length  = sizeof(target)};
-    ucp_worker_h worker      = create_worker("sim");
-    ucp_worker_h peer        = create_worker("sim");
+    ucp_worker_h worker      = fuzz_create_worker("sim");
+    ucp_worker_h peer        = fuzz_create_worker("sim");
     ucp_ep_h ep              = connect_to(worker, peer);
     ucp_request_param_t none = {0};
     ucp_rkey_h rkey;
@@ -232,11 +231,11 @@ static void talk(int fd, ucp_worker_h worker, uint8_t choice, const void *data, 
 
     for (size_t offset = 0; offset < size; offset += piece) {
         send(fd, (const char *)data + offset, ucs_min(piece, size - offset), MSG_NOSIGNAL);
-        drain(worker);
+        fuzz_drain(worker);
     }
     setsockopt(fd, SOL_SOCKET, SO_LINGER, &(struct linger){1, 0}, sizeof(struct linger));
     close(fd);
-    drain(worker);
+    fuzz_drain(worker);
 }
 
 static int dial(in_port_t port)
@@ -250,7 +249,7 @@ static int dial(in_port_t port)
 
 void fuzz_tcp(uint8_t choice, const uint8_t *data, size_t size)
 {
-    ucp_worker_h worker = create_worker("tcp");
+    ucp_worker_h worker = fuzz_create_worker("tcp");
     union {
         uct_tcp_greeting_t greeting;
         char bytes[MAX_INPUT];
@@ -277,7 +276,7 @@ static void on_accept(ucp_ep_h ep, void *arg)
 void fuzz_listener(uint8_t choice, const uint8_t *data, size_t size)
 {
     struct sockaddr_in address   = loopback(0);
-    ucp_worker_h worker          = create_worker("sim");
+    ucp_worker_h worker          = fuzz_create_worker("sim");
     ucp_listener_attr_t attr     = {.field_mask = UCP_LISTENER_ATTR_FIELD_SOCKADDR};
     ucp_listener_params_t params = {.field_mask = UCP_LISTENER_PARAM_FIELD_SOCK_ADDR |
                                                   UCP_LISTENER_PARAM_FIELD_ACCEPT_HANDLER,
@@ -299,7 +298,7 @@ void fuzz_client(uint8_t choice, const uint8_t *data, size_t size)
     struct sockaddr_in address = loopback(0);
     socklen_t length           = sizeof(address);
     int server                 = socket(AF_INET, SOCK_STREAM, 0);
-    ucp_worker_h worker        = create_worker("sim");
+    ucp_worker_h worker        = fuzz_create_worker("sim");
     ucp_ep_params_t params     = {.field_mask = UCP_EP_PARAM_FIELD_SOCK_ADDR,
                                   .sockaddr   = {(struct sockaddr *)&address, sizeof(address)}};
     struct {

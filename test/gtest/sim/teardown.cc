@@ -92,10 +92,12 @@ protected:
     // Sends until the lane takes no more.
     void clog(Endpoint &ep, Node &peer)
     {
-        size_t length = GetParam().variant.name.rfind("shm", 0) == 0 ? 8 : 16 * KiB;
+        size_t length = GetParam().variant.name == "tcp" ? 16 * KiB : 8;
+        // An RDMA lane takes a whole window of sends that it cannot finish.
+        size_t stuck = GetParam().variant.name == "env" ? 320 : 1;
 
         peer.paused = true;
-        while (flood.empty() || flood.back().done()) {
+        while (flood.size() < stuck || flood[flood.size() - stuck].done()) {
             REQUIRE(flood.size() < 10000);
             for (int i = 0; i < 64; i++) {
                 flood.push_back(tag_send(ep, Span(original.data(), length), TAG + 1));

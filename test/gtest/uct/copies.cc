@@ -5,6 +5,9 @@
 #include <sys/uio.h>
 #include <unistd.h>
 
+#include <future>
+#include <thread>
+
 namespace
 {
 
@@ -110,6 +113,48 @@ TEST_P(Copy, APollingOwnerCopiesAPart)
         before_copy = [&] { return progress_owner(), true; };
         EXPECT_OK(transfer(is_put));
         EXPECT_TRUE(same(pattern(GetParam(), 2 + is_put), is_put ? remote : local));
+    }
+}
+
+// The owner is held inside its part of a get, like a process that has lost its core.
+TEST_P(Copy, ASlowOrFailingHelperDelaysTheEndButNotTheCall)
+{
+    if (GetParam() < MiB) {
+        GTEST_SKIP() << "a short copy has no helper";
+    }
+    for (bool closes : {false, true}) {
+        uct_rma_t rma = {local.data(), local.size(), {reinterpret_cast<uintptr_t>(remote.data())}};
+        std::promise<void> is_inside, may_leave;
+        std::thread helper;
+        Completion completion;
+        before_copy = [&] {
+            before_copy = [&] {
+                return is_inside.set_value(), may_leave.get_future().wait(), closes;
+            };
+            helper = std::thread([&] { progress_owner(); });
+            is_inside.get_future().wait();
+            return true;
+        };
+        Station second("sm");
+        End &end = second.open(owner.peer());
+        end.send(0, {});
+        owner.await_accepted(1 + closes).send(0, {});
+        run_until([&] { return !end.messages.empty(); });
+        owner.paused = true;
+        EXPECT_EQ(UCS_INPROGRESS, completion.track([&](uct_completion_t *comp) {
+            return end.transport().get(end.lane, &rma, comp);
+        }));
+        if (closes) {
+            end.close();
+        }
+        run_until_idle();
+        EXPECT_EQ(1u, completion.count);
+        may_leave.set_value();
+        helper.join();
+        owner.paused = false;
+        run_until([&] { return completion.count == 0; });
+        EXPECT_EQ(closes ? UCS_ERR_CANCELED : UCS_OK, completion.status);
+        EXPECT_TRUE(same(remote, local));
     }
 }
 
