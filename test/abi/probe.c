@@ -1,6 +1,6 @@
 /* Compiled against each set of headers in turn. Its debug information describes their types, and
- * its output shows what their macros and inline functions do. compare.py writes NAMES, which
- * mentions every function and every constant macro. */
+ * its output shows what their macros and inline functions do. compare_headers.py writes NAMES,
+ * which mentions every function and every constant macro. */
 
 #include <ucm/api/ucm.h>
 #include <ucp/api/ucp.h>

@@ -1,7 +1,7 @@
 #!/usr/bin/python3
 """Compares our public headers with UCX's: every constant, size, offset and type.
 
-Usage: compare.py OUR_INCLUDE_DIR THEIR_INCLUDE_DIR
+Usage: compare_headers.py OUR_INCLUDE_DIR THEIR_INCLUDE_DIR
 
 probe.c is compiled against each. The facts are read from its debug information and its output,
 so there is no list to keep up to date.
