@@ -227,6 +227,8 @@ TEST_P(Invariant, ASendWhoseRtsWasRefusedMayStillGoEager)
     ASSERT_OK(tag_recv(receiver(), dest, 1).wait());
     Op recv = tag_recv(receiver(), dest, 2);
     settle();
+    sim_settings.refused_ids = 1u << UCP_MSG_MORE; // it is matched while it is still leaving
+    settle();
     sim_settings.refused_ids = 0;
     ASSERT_OK(send.wait());
     ASSERT_OK(recv.wait());
