@@ -113,11 +113,11 @@ static long *sim_find(const sim_name_t *names, const char *name)
     sim_abort("no such setting or counter");
 }
 
-void efa_sim_set(const char *name, long value)
+long efa_sim_set(const char *name, long value)
 {
     sim_attach();
     SIM_LOCK(NULL);
-    *sim_find(sim_setting_names, name) = value;
+    return __atomic_exchange_n(sim_find(sim_setting_names, name), value, __ATOMIC_RELAXED);
 }
 
 long efa_sim_count(const char *name)

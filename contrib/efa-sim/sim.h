@@ -221,7 +221,7 @@ static inline sim_context_t *sim_context(struct ibv_context *context)
 }
 
 /* control.c */
-SIM_EXPORT void efa_sim_set(const char *name, long value);
+SIM_EXPORT long efa_sim_set(const char *name, long value); /* returns the old value */
 SIM_EXPORT long efa_sim_count(const char *name);
 void sim_attach(void);
 unsigned sim_process_number(void);

@@ -19,6 +19,7 @@ include test/gtest/ucs/Makefile.am
 include test/gtest/uct/Makefile.am
 include test/gtest/ucp/Makefile.am
 include test/gtest/sim/Makefile.am
+include test/gtest/ib/Makefile.am
 endif
 
 GTEST_BINARIES = $(filter gtest_%,$(check_PROGRAMS))

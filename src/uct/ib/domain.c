@@ -115,7 +115,6 @@ static bool uct_ib_domain_start(uct_ib_domain_t *domain, const uct_ib_driver_t *
         return false;
     }
     if (!is_selected || domain->port_attr.state != IBV_PORT_ACTIVE ||
-        device->transport_type == IBV_TRANSPORT_IWARP ||
         uct_ib_is_efa(domain) != driver->drives_efa) {
         return false;
     }
@@ -178,7 +177,9 @@ ucs_status_t uct_ib_domains_open(const uct_ib_driver_t *driver, uct_selection_t 
         return UCS_OK;
     }
     for (struct ibv_device **device = devices; *device != NULL; device++) {
-        for (unsigned port = 1, ports = 1; port <= ports && status == UCS_OK; port++) {
+        /* Opening a device is slow, so this rules most out before. */
+        unsigned ports = ((*device)->transport_type == IBV_TRANSPORT_IB) != driver->drives_efa;
+        for (unsigned port = 1; port <= ports && status == UCS_OK; port++) {
             uct_ib_domain_t *domain = calloc(1, driver->domain_size);
             if (domain == NULL) {
                 status = UCS_ERR_NO_MEMORY;

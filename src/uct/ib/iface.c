@@ -125,7 +125,7 @@ ucs_status_t uct_ib_iface_start(uct_ib_iface_t *iface, uct_domain_t *domain, uct
     return uct_ib_iface_create_cq(iface, completions);
 }
 
-unsigned uct_ib_iface_attend(uct_ib_iface_t *iface)
+static unsigned uct_ib_iface_attend(uct_ib_iface_t *iface)
 {
     unsigned count = 0;
     ucs_list_t lanes;
@@ -140,16 +140,46 @@ unsigned uct_ib_iface_attend(uct_ib_iface_t *iface)
     return count;
 }
 
-unsigned uct_ib_iface_poll_others(uct_ib_iface_t *iface)
+static unsigned uct_ib_iface_poll_others(uct_ib_iface_t *iface)
 {
     iface->idle_polls = UCT_IB_IDLE_POLLS;
     return iface->ops.poll_others != NULL ? iface->ops.poll_others(iface) : 0;
 }
 
+static unsigned uct_ib_iface_poll(uct_ib_iface_t *iface)
+{
+    int count = iface->has_peeked ? 1 : ibv_poll_cq(iface->cq, UCT_IB_BATCH, iface->completions);
+
+    iface->has_peeked = false;
+    return count > 0 ? iface->ops.handle(iface, (unsigned)count) : 0;
+}
+
+static UCS_NOINLINE unsigned uct_ib_iface_progress_all(uct_ib_iface_t *iface)
+{
+    unsigned count = uct_ib_iface_poll(iface);
+
+    return count + uct_ib_iface_attend(iface);
+}
+
+/* What a completion leaves to be attended to waits for the next call. */
+unsigned uct_ib_iface_progress(uct_poller_t *poller)
+{
+    uct_ib_iface_t *iface = (uct_ib_iface_t *)poller;
+
+    if (ucs_unlikely(iface->has_peeked || !ucs_list_is_empty(&iface->needy))) {
+        return uct_ib_iface_progress_all(iface);
+    }
+    int count = ibv_poll_cq(iface->cq, UCT_IB_BATCH, iface->completions);
+    if (count > 0) {
+        return iface->ops.handle(iface, (unsigned)count);
+    }
+    return ucs_likely(--iface->idle_polls > 0) ? 0 : uct_ib_iface_poll_others(iface);
+}
+
 void uct_ib_iface_drain(uct_ib_iface_t *iface)
 {
     for (int left = iface->cq->cqe, count = 1; left > 0 && count > 0; left -= count) {
-        count = (int)iface->ops.poll(iface);
+        count = (int)uct_ib_iface_poll(iface);
     }
 }
 
@@ -184,8 +214,7 @@ unsigned uct_ib_iface_tick(uct_poller_t *poller, ucs_time_t now)
         uct_ib_iface_probe(iface, now);
     }
     unsigned count = uct_ib_iface_poll_others(iface);
-    count += iface->ops.poll(iface);
-    count += uct_ib_iface_attend(iface);
+    count += uct_ib_iface_progress_all(iface);
     if (iface->num_lanes == 0) {
         uct_poller_deactivate(poller);
     }
@@ -217,7 +246,7 @@ ucs_status_t uct_ib_iface_arm(uct_poller_t *poller, ucs_time_t *deadline)
     if (iface->num_lanes > 0) {
         *deadline = ucs_min(*deadline, iface->probe_time);
     }
-    iface->has_peeked = ibv_poll_cq(iface->cq, 1, &iface->peeked) > 0;
+    iface->has_peeked = ibv_poll_cq(iface->cq, 1, iface->completions) > 0;
     return iface->has_peeked ? UCS_ERR_BUSY : UCS_OK;
 }
 

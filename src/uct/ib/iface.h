@@ -135,8 +135,8 @@ typedef struct {
     bool (*release)(uct_ib_lane_t *lane, bool is_forced);
     /* Every lane is stopped: destroys the iface's queues, and releases and frees the lanes. */
     void (*shut)(uct_ib_iface_t *iface);
-    /* Handles a batch of completions, and returns their number. */
-    unsigned (*poll)(uct_ib_iface_t *iface);
+    /* Handles the first `count` of the iface's completions, at least 1, and returns `count`. */
+    unsigned (*handle)(uct_ib_iface_t *iface, unsigned count);
     /* Optional: handles events from outside the completion queue, and returns their number. */
     unsigned (*poll_others)(uct_ib_iface_t *iface);
 } uct_ib_lane_ops_t;
@@ -146,7 +146,7 @@ struct uct_ib_iface {
     struct ibv_cq *cq;
     int room; /* work requests that the device can still take */
     unsigned idle_polls;
-    bool has_peeked;
+    bool has_peeked; /* `completions` holds one that is still to be handled */
     ucs_list_t needy;
     uct_ib_lane_t **by_number;
     ucs_mpool_t op_pool;
@@ -165,7 +165,7 @@ struct uct_ib_iface {
     unsigned alarms; /* of the domain, as last seen */
     uint16_t last_number;
     bool is_closing;
-    struct ibv_wc peeked;
+    struct ibv_wc completions[UCT_IB_BATCH];
     uct_ib_sighting_t sightings[UCT_IB_SIGHTINGS];
 };
 
@@ -188,8 +188,7 @@ UCS_INLINE uct_ib_lane_t *uct_ib_iface_addressee(const uct_ib_iface_t *iface, ui
 ucs_status_t uct_ib_iface_start(uct_ib_iface_t *iface, uct_domain_t *domain, uct_worker_t *worker,
                                 uint8_t index, const uct_ib_lane_ops_t *ops, int completions);
 void uct_ib_iface_close(uct_iface_t *iface);
-unsigned uct_ib_iface_attend(uct_ib_iface_t *iface);
-unsigned uct_ib_iface_poll_others(uct_ib_iface_t *iface);
+unsigned uct_ib_iface_progress(uct_poller_t *poller);
 /* Handles the completions that are there now. */
 void uct_ib_iface_drain(uct_ib_iface_t *iface);
 unsigned uct_ib_iface_tick(uct_poller_t *poller, ucs_time_t now);
@@ -307,26 +306,22 @@ UCS_INLINE uct_ib_op_t *uct_ib_lane_dequeue(uct_ib_lane_t *lane)
     return op;
 }
 
-/* Fills up to UCT_IB_BATCH completions, and returns how many. */
-UCS_INLINE unsigned uct_ib_iface_poll_cq(uct_ib_iface_t *iface, struct ibv_wc *completions)
+/* With no call, for the usual case: the lane's oldest operation, a message that nobody waits for,
+ * and no flush behind it. False means that uct_ib_op_complete is needed. */
+UCS_INLINE bool uct_ib_op_try_retire(uct_ib_iface_t *iface, uct_ib_op_t *op)
 {
-    if (ucs_unlikely(iface->has_peeked)) {
-        iface->has_peeked = false;
-        *completions      = iface->peeked;
-        return 1;
-    }
-    int count = ibv_poll_cq(iface->cq, UCT_IB_BATCH, completions);
-    return count > 0 ? (unsigned)count : 0;
-}
+    uct_ib_lane_t *lane = op->lane;
+    ucs_list_t *next    = op->link.next;
 
-/* A transport's `progress`, after it has polled `count` completions. */
-UCS_INLINE unsigned uct_ib_iface_finish_progress(uct_ib_iface_t *iface, unsigned count)
-{
-    if (ucs_unlikely(!ucs_list_is_empty(&iface->needy))) {
-        return count + uct_ib_iface_attend(iface);
+    if (op->kind != UCT_IB_OP_INLINE || op->comp != NULL || lane->ops.next != &op->link ||
+        lane->room <= 0 || lane->is_blocked ||
+        (next != &lane->ops && ucs_container_of(next, uct_ib_op_t, link)->is_done)) {
+        return false;
     }
-    return count > 0 || ucs_likely(--iface->idle_polls > 0) ? count
-                                                            : uct_ib_iface_poll_others(iface);
+    lane->room += op->places;
+    ucs_list_del(&op->link);
+    ucs_mpool_put(&iface->op_pool, op);
+    return true;
 }
 
 END_C_DECLS

@@ -231,7 +231,7 @@ static UCS_COLD void uct_rc_handle_odd_receive(uct_ib_iface_t *iface, const stru
     }
 }
 
-static void uct_rc_handle_sent(uct_ib_iface_t *iface, const struct ibv_wc *wc)
+static UCS_NOINLINE void uct_rc_handle_sent(uct_ib_iface_t *iface, const struct ibv_wc *wc)
 {
     if (wc->wr_id & UCT_IB_WR_SILENT) {
         uct_ib_lane_t *lane = iface->by_number[wc->wr_id >> UCT_IB_WR_SHIFT];
@@ -253,41 +253,25 @@ static void uct_rc_handle_sent(uct_ib_iface_t *iface, const struct ibv_wc *wc)
     uct_ib_op_complete(op, UCS_OK);
 }
 
-static UCS_NOINLINE void uct_rc_handle_completions(uct_ib_iface_t *iface, const struct ibv_wc *wc,
-                                                   unsigned count)
+static unsigned uct_rc_handle(uct_ib_iface_t *iface, unsigned count)
 {
-    for (const struct ibv_wc *end = wc + count; wc < end; wc++) {
+    const struct ibv_wc *wc = iface->completions;
+
+    for (unsigned left = count; left > 0; left--, wc++) {
+        uct_ib_slot_t *slot = (uct_ib_slot_t *)(wc->wr_id - UCT_IB_WR_RECEIVE);
+        uct_ib_lane_t *lane;
         if (!(wc->wr_id & UCT_IB_WR_RECEIVE)) {
             uct_rc_handle_sent(iface, wc);
-            continue;
-        }
-        uct_ib_slot_t *slot = (uct_ib_slot_t *)(wc->wr_id - UCT_IB_WR_RECEIVE);
-        uct_ib_lane_t *lane =
-            wc->status == IBV_WC_SUCCESS ? uct_ib_iface_addressee(iface, wc->imm_data) : NULL;
-        if (ucs_unlikely(lane == NULL || lane->source_qp != wc->qp_num)) {
+        } else if (ucs_unlikely(wc->status != IBV_WC_SUCCESS ||
+                                (lane = uct_ib_iface_addressee(iface, wc->imm_data)) == NULL ||
+                                lane->source_qp != wc->qp_num)) {
             uct_rc_handle_odd_receive(iface, wc);
-            continue;
+        } else {
+            uct_ib_lane_deliver(lane, slot, wc->imm_data, wc->byte_len);
+            uct_ib_receives_recycle(((uct_rc_lane_t *)lane)->receives, slot);
         }
-        uct_ib_lane_deliver(lane, slot, wc->imm_data, wc->byte_len);
-        uct_ib_receives_recycle(((uct_rc_lane_t *)lane)->receives, slot);
-    }
-}
-
-static inline unsigned uct_rc_poll(uct_ib_iface_t *iface)
-{
-    struct ibv_wc completions[UCT_IB_BATCH];
-    unsigned count = uct_ib_iface_poll_cq(iface, completions);
-
-    if (count > 0) {
-        uct_rc_handle_completions(iface, completions, count);
     }
     return count;
-}
-
-static unsigned uct_rc_progress(uct_poller_t *poller)
-{
-    return uct_ib_iface_finish_progress((uct_ib_iface_t *)poller,
-                                        uct_rc_poll((uct_ib_iface_t *)poller));
 }
 
 static ucs_status_t uct_rc_arm(uct_poller_t *poller, ucs_time_t *deadline)
@@ -327,7 +311,7 @@ static ucs_status_t uct_rc_iface_open(uct_domain_t *base, uct_worker_t *worker, 
                                           .stop        = uct_rc_lane_stop,
                                           .release     = uct_rc_lane_release,
                                           .shut        = uct_rc_iface_shut,
-                                          .poll        = uct_rc_poll,
+                                          .handle      = uct_rc_handle,
                                           .poll_others = uct_rc_setup_progress};
     const uct_ib_domain_t *domain      = (uct_ib_domain_t *)base;
     int completions = (int)ucs_min(UCT_RC_COMPLETIONS, (unsigned)domain->device_attr.max_cqe) - 1;
@@ -369,7 +353,7 @@ const uct_transport_t uct_rc_transport = {
     .iface_close  = uct_ib_iface_close,
     .reachable    = uct_rc_reachable,
     .distance     = uct_rc_distance,
-    .poller       = {uct_rc_progress, uct_ib_iface_tick, uct_rc_arm},
+    .poller       = {uct_ib_iface_progress, uct_ib_iface_tick, uct_rc_arm},
     .lane_open    = uct_rc_lane_open,
     .lane_close   = uct_ib_lane_close,
     .send         = uct_ib_send,

@@ -7,6 +7,8 @@
 
 #include <uct/ib/iface.h>
 
+BEGIN_C_DECLS
+
 #define UCT_RC_VERSION       1
 #define UCT_RC_WINDOW        128
 #define UCT_RC_LANE_RECEIVES 32 /* without a shared queue */
@@ -104,5 +106,7 @@ bool uct_rc_lane_release(uct_ib_lane_t *lane, bool is_forced);
 void uct_rc_lane_post(uct_ib_lane_t *lane);
 /* Posts an empty write. False without memory. */
 bool uct_rc_lane_post_probe(uct_ib_lane_t *lane);
+
+END_C_DECLS
 
 #endif

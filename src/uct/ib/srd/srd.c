@@ -216,7 +216,7 @@ static bool uct_srd_keep_early(uct_srd_lane_t *lane, uct_ib_slot_t *slot, const 
     return kept == slot;
 }
 
-static void uct_srd_deliver_early(uct_srd_lane_t *lane)
+static UCS_NOINLINE void uct_srd_deliver_early(uct_srd_lane_t *lane)
 {
     ucs_list_for_each(uct_ib_slot_t, slot, &lane->early, link) {
         if (uct_srd_lead(lane, slot->immediate) != 0) {
@@ -229,65 +229,76 @@ static void uct_srd_deliver_early(uct_srd_lane_t *lane)
     }
 }
 
-UCS_INLINE void uct_srd_handle_receive(uct_srd_iface_t *iface, const struct ibv_wc *wc)
+/* Anything but the next message of a lane. */
+static UCS_NOINLINE void uct_srd_handle_odd_receive(uct_srd_iface_t *iface, const struct ibv_wc *wc)
 {
-    uct_ib_slot_t *slot  = (uct_ib_slot_t *)(wc->wr_id - UCT_IB_WR_RECEIVE);
-    uct_srd_lane_t *lane = (uct_srd_lane_t *)uct_ib_iface_addressee(&iface->super, wc->imm_data);
+    uct_ib_slot_t *slot = (uct_ib_slot_t *)(wc->wr_id - UCT_IB_WR_RECEIVE);
 
-    if (ucs_unlikely(wc->status != IBV_WC_SUCCESS || !(wc->wc_flags & IBV_WC_WITH_IMM))) {
-        /* Not a packet of ours, or its sender has the error too. */
-    } else if (ucs_unlikely(lane == NULL || lane->super.source_qp != wc->src_qp)) {
+    /* Else it is no packet of ours, or its sender has the error too. */
+    if (wc->status == IBV_WC_SUCCESS && (wc->wc_flags & IBV_WC_WITH_IMM)) {
+        uct_ib_lane_t *lane = uct_ib_iface_addressee(&iface->super, wc->imm_data);
         if (wc->imm_data == 0) {
             uct_srd_handle_control(iface, (const void *)slot->sge.addr, wc->byte_len);
+        } else if (lane != NULL && lane->source_qp == wc->src_qp &&
+                   uct_srd_keep_early((uct_srd_lane_t *)lane, slot, wc)) {
+            return;
         }
-    } else if (ucs_likely(uct_srd_lead(lane, wc->imm_data) == 0)) {
-        lane->expected += UCT_IB_SEQUENCE_STEP;
-        uct_ib_lane_deliver(&lane->super, slot, wc->imm_data, wc->byte_len);
-        if (!ucs_list_is_empty(&lane->early)) {
-            uct_srd_deliver_early(lane);
-        }
-    } else if (uct_srd_keep_early(lane, slot, wc)) {
-        return;
     }
     uct_ib_receives_recycle(&iface->super.receives, slot);
 }
 
-static UCS_NOINLINE void uct_srd_handle_completions(uct_srd_iface_t *iface, const struct ibv_wc *wc,
-                                                    unsigned count)
+UCS_INLINE void uct_srd_handle_receive(uct_ib_iface_t *iface, const struct ibv_wc *wc)
 {
-    for (const struct ibv_wc *end = wc + count; wc < end; wc++) {
+    uct_srd_lane_t *lane = wc->status == IBV_WC_SUCCESS && (wc->wc_flags & IBV_WC_WITH_IMM)
+                               ? (uct_srd_lane_t *)uct_ib_iface_addressee(iface, wc->imm_data)
+                               : NULL;
+
+    if (ucs_unlikely(lane == NULL || lane->super.source_qp != wc->src_qp ||
+                     uct_srd_lead(lane, wc->imm_data) != 0)) {
+        uct_srd_handle_odd_receive((uct_srd_iface_t *)iface, wc);
+        return;
+    }
+    lane->expected += UCT_IB_SEQUENCE_STEP;
+    uct_ib_lane_deliver(&lane->super, (uct_ib_slot_t *)(wc->wr_id - UCT_IB_WR_RECEIVE),
+                        wc->imm_data, wc->byte_len);
+    uct_ib_receives_recycle(&iface->receives, (uct_ib_slot_t *)(wc->wr_id - UCT_IB_WR_RECEIVE));
+    if (ucs_unlikely(!ucs_list_is_empty(&lane->early))) {
+        uct_srd_deliver_early(lane);
+    }
+}
+
+UCS_INLINE void uct_srd_handle_sent(uct_ib_iface_t *iface, const struct ibv_wc *wc)
+{
+    uct_ib_op_t *op = (uct_ib_op_t *)wc->wr_id;
+
+    iface->room++;
+    if (ucs_unlikely(wc->status != IBV_WC_SUCCESS)) {
+        uct_srd_handle_error(op, wc);
+        return;
+    }
+    ((uct_srd_lane_t *)op->lane)->pause = 0;
+    if (ucs_likely(uct_ib_op_try_retire(iface, op))) {
+        return;
+    }
+    if (op->kind == UCT_IB_OP_CONTROL) {
+        uct_srd_control_done((uct_srd_lane_t *)op->lane);
+    } else {
+        uct_ib_op_complete(op, UCS_OK);
+    }
+}
+
+static unsigned uct_srd_handle(uct_ib_iface_t *iface, unsigned count)
+{
+    const struct ibv_wc *wc = iface->completions;
+
+    for (unsigned left = count; left > 0; left--, wc++) {
         if (wc->wr_id & UCT_IB_WR_RECEIVE) {
             uct_srd_handle_receive(iface, wc);
-            continue;
-        }
-        uct_ib_op_t *op = (uct_ib_op_t *)wc->wr_id;
-        iface->super.room++;
-        if (ucs_unlikely(wc->status != IBV_WC_SUCCESS)) {
-            uct_srd_handle_error(op, wc);
-        } else if (ucs_unlikely(op->kind == UCT_IB_OP_CONTROL)) {
-            uct_srd_control_done((uct_srd_lane_t *)op->lane);
         } else {
-            ((uct_srd_lane_t *)op->lane)->pause = 0;
-            uct_ib_op_complete(op, UCS_OK);
+            uct_srd_handle_sent(iface, wc);
         }
-    }
-}
-
-static inline unsigned uct_srd_poll(uct_ib_iface_t *iface)
-{
-    struct ibv_wc completions[UCT_IB_BATCH];
-    unsigned count = uct_ib_iface_poll_cq(iface, completions);
-
-    if (count > 0) {
-        uct_srd_handle_completions((uct_srd_iface_t *)iface, completions, count);
     }
     return count;
-}
-
-static unsigned uct_srd_progress(uct_poller_t *poller)
-{
-    return uct_ib_iface_finish_progress((uct_ib_iface_t *)poller,
-                                        uct_srd_poll((uct_ib_iface_t *)poller));
 }
 
 /* Without RDMA the buffer goes in packets, which need no copy if it is in the cache as a whole. */
@@ -334,7 +345,7 @@ static ucs_status_t uct_srd_iface_open(uct_domain_t *base, uct_worker_t *worker,
                                           .stop      = uct_srd_lane_stop,
                                           .release   = uct_srd_lane_release,
                                           .shut      = uct_srd_iface_shut,
-                                          .poll      = uct_srd_poll};
+                                          .handle    = uct_srd_handle};
     uct_srd_domain_t *domain           = (uct_srd_domain_t *)base;
     unsigned limit                     = (unsigned)domain->super.device_attr.max_cqe / 2;
     unsigned sends = (unsigned)ucs_min(ucs_min(domain->efa.max_sq_wr, UCT_SRD_MAX_SENDS), limit);
@@ -374,7 +385,7 @@ const uct_transport_t uct_srd_transport = {
     .iface_open   = uct_srd_iface_open,
     .iface_close  = uct_ib_iface_close,
     .reachable    = uct_srd_reachable,
-    .poller       = {uct_srd_progress, uct_ib_iface_tick, uct_ib_iface_arm},
+    .poller       = {uct_ib_iface_progress, uct_ib_iface_tick, uct_ib_iface_arm},
     .lane_open    = uct_srd_lane_open,
     .lane_close   = uct_ib_lane_close,
     .send         = uct_ib_send,

@@ -1,0 +1,35 @@
+# shellcheck shell=bash
+# Puts a suite on the software EFA device, which reorders and refuses one packet in fifty.
+
+# shellcheck source=test/clients/jobs.sh
+. "$LANEWAY_SOURCE/test/clients/jobs.sh"
+# shellcheck source=contrib/lib/gtest.sh
+. "$LANEWAY_SOURCE/contrib/lib/gtest.sh"
+
+export EFA_SIM_LIBRARY=$LANEWAY_BUILD/.libs/libefa-sim.so EFA_SIM_RNR=2
+if [[ ! -e $EFA_SIM_LIBRARY ]]; then
+    skip efa "this build is without verbs"
+    exit 0
+fi
+
+# Each job gets a fabric of its own.
+isolate() {
+    "$LANEWAY_SOURCE/contrib/efa-sim/run" "$LANEWAY_SOURCE/contrib/isolate" "$@"
+}
+
+# gtest_on_device NAME FILTER PROGRAM [VARIABLE=VALUE...]
+gtest_on_device() {
+    if [[ $1 =~ ${LANEWAY_ONLY-} ]]; then
+        run_gtest "$1" "$2" env LANEWAY_TEST_TLS=srd "${@:4}" "$LANEWAY_BUILD/$3"
+    fi
+}
+
+# srd_smoke RUNTIME PROFILE COUNTER [VARIABLE=VALUE...]: the device must show faults and COUNTER
+srd_smoke() {
+    local counter
+    smoke "$1" 2 srd,self rma "EFA_SIM_PROFILE=$2" EFA_SIM_REPORT=1 MPIR_CVAR_NOLOCAL=1 "${@:4}" \
+        sh -c "LD_PRELOAD=\$LD_PRELOAD:$EFA_SIM_LIBRARY exec ./smoke-$1" || return
+    for counter in "$3" reordered rnr_errors; do
+        grep -q "^efa-sim:.* $counter=[1-9]" job.log || return
+    done
+}

@@ -1,0 +1,12 @@
+## The registration cache, the verbs transports and the software EFA device. Most of these tests
+## skip without a device: test/suites/efa and test/suites/verbs-lab supply one.
+
+if HAVE_VERBS
+check_PROGRAMS  += gtest_ib
+gtest_ib_SOURCES = \
+    test/gtest/ib/device.h \
+    test/gtest/ib/efa_rules.cc \
+    test/gtest/ib/rcache.cc \
+    test/gtest/ib/rdma.cc
+gtest_ib_LDADD = $(GTEST_LIBS)
+endif
