@@ -67,7 +67,6 @@ include src/tools/perftest/Makefile.am
 include src/tools/info/Makefile.am
 include src/tools/run/Makefile.am
 include test/abi/Makefile.am
-include test/efa/Makefile.am
 include test/fuzz/Makefile.am
 include test/hosts/Makefile.am
 include test/soak/Makefile.am

@@ -5,6 +5,8 @@
 . "$LANEWAY_SOURCE/test/clients/jobs.sh"
 # shellcheck source=contrib/lib/gtest.sh
 . "$LANEWAY_SOURCE/contrib/lib/gtest.sh"
+# shellcheck source=test/efa/perftest.sh
+. "$LANEWAY_SOURCE/test/efa/perftest.sh"
 
 export EFA_SIM_LIBRARY=$LANEWAY_BUILD/.libs/libefa-sim.so EFA_SIM_RNR=2
 if [[ ! -e $EFA_SIM_LIBRARY ]]; then
@@ -32,4 +34,13 @@ srd_smoke() {
     for counter in "$3" reordered rnr_errors; do
         grep -q "^efa-sim:.* $counter=[1-9]" job.log || return
     done
+}
+
+# unit_tests PROFILE: the transport contract, the teardown table on one rail and two, and the API
+unit_tests() {
+    local -x EFA_SIM_PROFILE=$1
+    gtest_on_device "contract-$1" '*Contract*' gtest_uct
+    gtest_on_device "teardown-$1" '*Real*' gtest_sim
+    gtest_on_device "teardown-two-rails-$1" '*Real*' gtest_sim EFA_SIM_DEVICES=2
+    gtest_on_device "ucp-$1" '*/env-Huge.*' gtest_ucp
 }

@@ -1,1 +1,0 @@
-## Included from the top Makefile.am, which explains the conventions.
