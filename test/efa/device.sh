@@ -39,8 +39,10 @@ srd_smoke() {
 # unit_tests PROFILE: the transport contract, the teardown table on one rail and two, and the API
 unit_tests() {
     local -x EFA_SIM_PROFILE=$1
-    gtest_on_device "contract-$1" '*Contract*' gtest_uct
+    # Here senders may stop calling, and a refused packet is sent again only from a call.
+    gtest_on_device "contract-$1" '*Contract*' gtest_uct EFA_SIM_RNR=0
     gtest_on_device "teardown-$1" '*Real*' gtest_sim
     gtest_on_device "teardown-two-rails-$1" '*Real*' gtest_sim EFA_SIM_DEVICES=2
-    gtest_on_device "ucp-$1" '*/env-Huge.*' gtest_ucp
+    gtest_on_device "ucp-$1" '*/env-Huge.*' gtest_ucp LANEWAY_TEST_TLS=srd,self \
+        UCX_WARN_INVALID_CONFIG=n
 }
