@@ -397,6 +397,22 @@ TEST_F(Srd, ASleeperWakesWithoutCompletionEvents)
     EXPECT_EQ(1, poll(&events, 1, static_cast<int>(patience()) * 1000));
 }
 
+TEST_F(Srd, EndlessRetriesNeedNoProgressAtTheSender)
+{
+    Bytes data = pattern(8);
+
+    options.set("SRD_RNR_RETRY_COUNT", "7");
+    connect();
+    settle();
+    Pause pause(*sender);
+    {
+        EfaSetting refuse("rnr", 100);
+        ASSERT_OK(tag_send(*ep, data, 1).status());
+        settle();
+    }
+    EXPECT_OK(tag_recv(*receiver, data, 1).wait());
+}
+
 TEST_F(Srd, ABufferIsRegisteredOnce)
 {
     Bytes data = pattern(LARGE);

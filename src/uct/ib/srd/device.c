@@ -8,7 +8,6 @@
 #include <string.h>
 
 #define UCT_SRD_CAPS_RDMA_WRITE 8 /* in rdma-core's header from release 46 */
-#define UCT_SRD_RNR_RETRIES     3 /* 7 would let one stalled peer hold the queue for ever */
 
 static const char *uct_srd_domain_init(uct_ib_domain_t *base, const ucs_config_t *config)
 {
@@ -48,10 +47,11 @@ ucs_status_t uct_srd_domains_open(uct_selection_t *selection, const ucs_config_t
 
 static int uct_srd_qp_start(const uct_srd_domain_t *domain, struct ibv_qp *qp, uint32_t qkey)
 {
-    struct ibv_qp_attr attr = {.qp_state  = IBV_QPS_INIT,
-                               .port_num  = domain->super.port,
-                               .qkey      = qkey,
-                               .rnr_retry = UCT_SRD_RNR_RETRIES};
+    struct ibv_qp_attr attr = {.qp_state = IBV_QPS_INIT,
+                               .port_num = domain->super.port,
+                               .qkey     = qkey,
+                               .rnr_retry =
+                                   (uint8_t)ucs_min(domain->super.config.srd_rnr_retries, 7)};
     int retry = domain->efa.device_caps & EFADV_DEVICE_ATTR_CAPS_RNR_RETRY ? IBV_QP_RNR_RETRY : 0;
     int error = uct_verbs.modify_qp(qp, &attr,
                                     IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY);

@@ -306,9 +306,10 @@ static ucs_status_t uct_srd_lend(uct_lane_t *lane, void *address, size_t length,
                                  uct_mem_t **mem_p)
 {
     uct_ib_domain_t *domain = (uct_ib_domain_t *)lane->iface->domain;
-    unsigned needed         = access & UCT_ACCESS_WRITE ? UCT_LANE_CAP_PUT : UCT_LANE_CAP_GET;
+    unsigned useful         = (access & UCT_ACCESS_WRITE ? UCT_LANE_CAP_PUT : 0) |
+                      (access & UCT_ACCESS_READ ? UCT_LANE_CAP_GET : 0);
 
-    if (((uct_srd_lane_t *)lane)->shared_caps & needed) {
+    if (((uct_srd_lane_t *)lane)->shared_caps & useful) {
         return uct_ib_lend(lane, address, length, access, lane, mem_p);
     }
     uct_ib_region_t *region =
