@@ -4,6 +4,7 @@
 
 #include <linux/filter.h>
 #include <linux/seccomp.h>
+#include <malloc.h>
 #include <sched.h>
 #include <sys/mount.h>
 #include <sys/prctl.h>
@@ -318,7 +319,8 @@ TEST(CrossMemory, ALateReceiveNeverGetsOtherBytes)
                     // As in another process with this pid: the worker's id is not where it was.
                     uint64_t id = 0;
                     memcpy(&id, node.address().data() + 16, sizeof(id));
-                    *static_cast<uint64_t *>(memmem(node.worker, 64 * KiB, &id, sizeof(id))) = 0;
+                    *static_cast<uint64_t *>(
+                        memmem(node.worker, malloc_usable_size(node.worker), &id, sizeof(id))) = 0;
                 }
                 std::fill(sent.begin(), sent.end(), 0);
                 parent.notify();
