@@ -54,6 +54,8 @@ static ucs_status_t uct_tcp_iface_listen(uct_tcp_iface_t *iface)
 /* Closing a socket resets it if the peer sends more, and that would discard what we queued. */
 static void uct_tcp_lane_linger(uct_tcp_lane_t *lane, ucs_time_t deadline)
 {
+    char unread[16 * UCS_KIB];
+
     while (lane->failure == UCS_OK && lane->connected && ucs_time_now() < deadline) {
         /* Buffers that were lent to us may be gone, so only a backlog of copies is written. */
         if (lane->tx.backlog != NULL &&
@@ -61,7 +63,9 @@ static void uct_tcp_lane_linger(uct_tcp_lane_t *lane, ucs_time_t deadline)
             return;
         }
         uct_tcp_tx_write(lane);
-        recv(lane->main->fd, NULL, INT32_MAX, MSG_TRUNC);
+        while (recv(lane->main->fd, unread, sizeof(unread), MSG_TRUNC) > 0 &&
+               ucs_time_now() < deadline) {
+        }
         if (uct_tcp_tx_is_delivered(lane)) {
             return;
         }

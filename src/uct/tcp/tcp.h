@@ -16,7 +16,7 @@
 
 #define UCT_TCP_OPTIONS(X) \
     X(range, ports, "TCP_PORT_RANGE", "0", "Ports to listen on, such as 5000-5010; 0 is any.") \
-    X(string, families, "TCP_AF_PRIO", "inet,inet6", "Address families, the preferred first.") \
+    X(list, families, "TCP_AF_PRIO", "inet,inet6", "Address families, the preferred first.") \
     X(size, sndbuf, "TCP_SNDBUF", "auto", "Kernel send buffer of each socket.") \
     X(size, rcvbuf, "TCP_RCVBUF", "auto", "Kernel receive buffer of each socket.") \
     X(flag, nodelay, "TCP_NODELAY", "y", "Send small packets without waiting.") \
