@@ -48,16 +48,16 @@ enum {
 };
 
 /* Name and default. Each is also the variable EFA_SIM_<NAME>. */
+/* clang-format off */
 #define SIM_SETTINGS(X) \
-    X(seed, 1) \
-    X(host, 0) X(devices, 1) X(reorder, 1) X(rnr, 0) X(memlock, -1) X(queue, 0) X(old_status, 0) \
-        X(silent_qkey, 0) X(hold, 0) X(fail_wr, 0) X(fail_error, 13) X(fail_delivered, 0) \
-            X(fail_create, 0) X(fail_reg, 0) X(report, 0)
+    X(seed, 1) X(host, 0) X(devices, 1) X(reorder, 1) X(rnr, 0) X(memlock, -1) X(queue, 0) \
+    X(old_status, 0) X(silent_qkey, 0) X(hold, 0) X(fail_wr, 0) X(fail_error, 13) \
+    X(fail_delivered, 0) X(fail_create, 0) X(fail_reg, 0) X(report, 0)
 
 #define SIM_COUNTERS(X) \
-    X(work_requests) \
-    X(doorbells) X(registrations) X(sent_bytes) X(read_bytes) X(written_bytes) X(reordered) \
-        X(rnr_errors) X(other_errors) X(held) X(objects)
+    X(work_requests) X(doorbells) X(registrations) X(sent_bytes) X(read_bytes) X(written_bytes) \
+    X(reordered) X(rnr_errors) X(other_errors) X(held) X(objects)
+/* clang-format on */
 
 #define SIM_FIELD(name, ...) long name;
 
