@@ -11,6 +11,7 @@ extern const uct_transport_t uct_rc_transport;
 extern const uct_transport_t uct_srd_transport;
 extern const uct_transport_t uct_tcp_transport;
 
+/* clang-format off */
 static const uct_transport_t *uct_transport_list[UCT_MAX_TRANSPORTS + 1] = {
     &uct_self_transport,
     &uct_shm_transport,
@@ -20,6 +21,7 @@ static const uct_transport_t *uct_transport_list[UCT_MAX_TRANSPORTS + 1] = {
 #endif
     &uct_tcp_transport,
 };
+/* clang-format on */
 
 const uct_transport_t *const *uct_transports(void)
 {
