@@ -80,7 +80,7 @@ ROWS += [Row("use", f"tag_lat_{kind}", size) for kind in ("late", "iov", "generi
 ROWS += [Row("use", "tag_busy", size) for size in (64 * KIB, MIB)]
 ROWS += [Row("multi", case, 8) for case in ("tag_lat", "tag_bw")]
 ROWS += [Row("crowded", "tag_lat", size) for size in (8, 64 * KIB, MIB)]
-ROWS += [Row("sweep", "tag_lat", size) for size in sweep_sizes(41, 8 * KIB + 113, 32 * KIB)]
+ROWS += [Row("sweep", "tag_lat", size) for size in sweep_sizes(41, 8 * KIB + 113, 9 * KIB, 32 * KIB)]
 ROWS += [Row("tcpsweep", "tag_lat", size) for size in sweep_sizes(16 * KIB + 1, 256 * KIB)]
 ROWS += [
     Row("scale", "job_mib", 64, limit=190, most_rounds=1),

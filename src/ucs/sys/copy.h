@@ -7,6 +7,17 @@
 
 #define UCS_COPY_SHORT_MAX 64
 
+/* Starts to take a line from the other cores. For x86-64, compilers emit this only if told that the
+ * CPU has it, though every one since 2006 takes it. */
+UCS_INLINE void ucs_prefetch_to_write(const char *address)
+{
+#ifdef __x86_64__
+    __asm__("prefetchw %0" : : "m"(*address));
+#else
+    __builtin_prefetch(address, 1);
+#endif
+}
+
 /* Copies `width` to twice `width` bytes as two pieces that may overlap. */
 UCS_INLINE void ucs_copy_ends(void *dest, const void *source, size_t length, size_t width)
 {

@@ -46,6 +46,7 @@ struct uct_worker {
     unsigned clock_stride; /* progress calls between two looks at the clock */
     ucs_time_t now;        /* at the last look */
     ucs_time_t next_tick;
+    uint64_t present; /* a bit per poller, active or not */
     uct_poller_t *pollers[UCT_MAX_POLLERS];
 
     uct_handler_t handlers[UCT_MESSAGE_IDS];

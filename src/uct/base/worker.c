@@ -57,10 +57,12 @@ void uct_poller_add(uct_worker_t *worker, uct_poller_t *poller, const uct_poller
     *poller = (uct_poller_t){
         .ops = *ops, .worker = worker, .bit = UCS_BIT(index), .next_tick = UCS_TIME_NEVER};
     worker->pollers[index] = poller;
+    worker->present |= poller->bit;
 }
 
 void uct_poller_remove(uct_poller_t *poller)
 {
+    poller->worker->present &= ~poller->bit;
     uct_poller_deactivate(poller);
     poller->worker->pollers[__builtin_ctzll(poller->bit)] = NULL;
 }
@@ -82,11 +84,8 @@ unsigned uct_worker_run_ticks(uct_worker_t *worker)
     }
 
     worker->next_tick = UCS_TIME_NEVER;
-    for (unsigned i = 0; i < UCT_MAX_POLLERS; i++) {
-        uct_poller_t *poller = worker->pollers[i];
-        if (poller == NULL) {
-            continue;
-        }
+    for (uint64_t left = worker->present; left != 0; left = (left & (left - 1)) & worker->present) {
+        uct_poller_t *poller = worker->pollers[__builtin_ctzll(left)];
         if (poller->next_tick <= now) {
             poller->next_tick = UCS_TIME_NEVER;
             count += poller->ops.tick(poller, now);

@@ -253,9 +253,20 @@ static ucs_status_t uct_shm_cma_copy(uct_shm_lane_t *lane, bool is_put, const uc
     if ((is_put && lane->super.watched) || !uct_shm_cma_prove(lane)) {
         return UCS_ERR_UNSUPPORTED;
     }
-    if (rma->length >= UCT_SHM_MIN_JOB && !lane->super.watched && !lane->cma.no_helper &&
-        lane->cma.comp == NULL && lane->rx.slot != NULL) {
+    bool wants_help = rma->length >= UCT_SHM_MIN_JOB && !lane->super.watched &&
+                      !lane->cma.no_helper && lane->cma.comp == NULL;
+    if (wants_help && lane->rx.slot != NULL) {
         return uct_shm_job_lead(lane, is_put, rma, comp);
+    }
+    /* A caller whose every copy is done at once never calls progress, and so would never learn
+     * that the peer has joined the lane and can help. */
+    lane->cma.has_waited =
+        wants_help && !lane->cma.has_waited &&
+        __atomic_load_n(&uct_shm_lane_iface(lane)->inbox->summary, __ATOMIC_RELAXED) != 0;
+    if (lane->cma.has_waited) {
+        lane->tx.wanted = ucs_max(lane->tx.wanted, UCT_SHM_LINE);
+        uct_shm_lane_wait(lane);
+        return UCS_ERR_NO_RESOURCE;
     }
     return uct_shm_cma_verdict(lane, is_put, rma,
                                uct_shm_cma_part(lane, is_put, rma, 0, rma->length));

@@ -2,6 +2,7 @@
 #include "shm.h"
 
 #include <ucs/debug/log.h>
+#include <ucs/sys/copy.h>
 
 #define UCT_SHM_BATCH      32 /* records of one lane in one progress call */
 #define UCT_SHM_ALWAYS_HOT 2  /* this many idle rings cost too little to be worth a bell */
@@ -55,6 +56,13 @@ static UCS_NOINLINE void uct_shm_rx_offer_room(uct_shm_lane_t *lane)
     }
 }
 
+UCS_INLINE void uct_shm_rx_publish_place(const uct_shm_lane_t *lane)
+{
+    ptrdiff_t offset = lane->rx.place - (char *)uct_shm_lane_iface(lane)->inbox;
+
+    __atomic_store_n(&lane->rx.slot->consumed, (uint32_t)offset, __ATOMIC_RELEASE);
+}
+
 static unsigned uct_shm_rx_drain(uct_shm_lane_t *lane)
 {
     uct_shm_iface_t *iface        = uct_shm_lane_iface(lane);
@@ -73,12 +81,15 @@ static unsigned uct_shm_rx_drain(uct_shm_lane_t *lane)
         if (ucs_likely((uint8_t)word < UCT_MESSAGE_IDS && next < lane->rx.end)) {
             lane->rx.place = next;
             handlers[(uint8_t)word](&lane->super, record + sizeof(word), length);
+            /* A batch of long records could span the ring, and the sender would stand still. */
+            if (length > 4 * UCS_KIB) {
+                uct_shm_rx_publish_place(lane);
+            }
         } else {
             uct_shm_rx_special(lane, (uint8_t)word, length);
         }
     }
-    __atomic_store_n(&lane->rx.slot->consumed, (uint32_t)(lane->rx.place - (char *)iface->inbox),
-                     __ATOMIC_RELEASE);
+    uct_shm_rx_publish_place(lane);
     if (ucs_unlikely(lane->peer_sleeps)) {
         uct_shm_rx_offer_room(lane);
     }
@@ -214,6 +225,8 @@ UCS_INLINE bool uct_shm_has_chores(const uct_shm_iface_t *iface)
 
 static UCS_NOINLINE unsigned uct_shm_progress_from(uct_shm_iface_t *iface, unsigned first)
 {
+    /* A message is often answered: the answer's line can travel while this one is handled. */
+    ucs_prefetch_to_write(iface->hot[first]->tx.place);
     unsigned count = uct_shm_rx_drain(iface->hot[first]);
 
     for (unsigned i = first + 1; i < iface->num_hot; i++) {

@@ -155,6 +155,27 @@ bool uct_shm_tx_ask_help(uct_shm_lane_t *lane)
     return uct_shm_tx_reserve(lane, 0) && uct_shm_tx_commit(lane, UCT_SHM_RECORD_HELP, 0);
 }
 
+/* Asks for all lines of a record at once, where the copy would wait for a few at a time. The first
+ * is left to the receiver, which polls it. */
+UCS_INLINE void uct_shm_tx_claim_lines(const uct_shm_lane_t *lane, size_t from, size_t length)
+{
+    const char *end = lane->tx.place + uct_shm_record_size(length);
+
+    for (const char *line = lane->tx.place + from; line < end; line += UCT_SHM_LINE) {
+        ucs_prefetch_to_write(line);
+    }
+}
+
+/* The next message is often as long, and its lines can arrive while this one is being read. */
+UCS_INLINE bool uct_shm_tx_commit_long(uct_shm_lane_t *lane, uint8_t id, size_t length)
+{
+    uct_shm_tx_commit(lane, id, length);
+    if (uct_shm_tx_fits(lane, length)) {
+        uct_shm_tx_claim_lines(lane, 2 * (size_t)UCT_SHM_LINE, length);
+    }
+    return true;
+}
+
 static UCS_NOINLINE bool uct_shm_inject_long(uct_shm_lane_t *lane, uint8_t id, uint64_t header,
                                              const char *payload, size_t length)
 {
@@ -164,12 +185,13 @@ static UCS_NOINLINE bool uct_shm_inject_long(uct_shm_lane_t *lane, uint8_t id, u
     uint64_t *record = (uint64_t *)lane->tx.place;
     /* The receiver polls the first line, so that one is written last and in one go. */
     if (length > UCT_SHM_FIRST_LINE) {
+        uct_shm_tx_claim_lines(lane, UCT_SHM_LINE, sizeof(header) + length);
         ucs_copy((char *)record + UCT_SHM_LINE, payload + UCT_SHM_FIRST_LINE,
                  length - UCT_SHM_FIRST_LINE);
     }
     ucs_copy_short(record + 2, payload, ucs_min(length, UCT_SHM_FIRST_LINE));
     record[1] = header;
-    return uct_shm_tx_commit(lane, id, sizeof(header) + length);
+    return uct_shm_tx_commit_long(lane, id, sizeof(header) + length);
 }
 
 bool uct_shm_inject(uct_lane_t *base, uint8_t id, uint64_t header, const void *payload,
@@ -196,7 +218,8 @@ ucs_status_t uct_shm_send(uct_lane_t *base, const uct_message_t *message, uct_co
         uct_shm_lane_wait(lane);
         return UCS_ERR_NO_RESOURCE;
     }
+    uct_shm_tx_claim_lines(lane, UCT_SHM_LINE, length);
     length = uct_message_write(message, lane->tx.place + sizeof(uint64_t));
-    uct_shm_tx_commit(lane, message->id, length);
+    uct_shm_tx_commit_long(lane, message->id, length);
     return UCS_OK;
 }

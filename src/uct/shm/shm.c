@@ -200,7 +200,8 @@ static ucs_status_t uct_shm_iface_open(uct_domain_t *domain, uct_worker_t *worke
     }
     memcpy(iface->super.address, &iface->address, sizeof(iface->address));
     iface->super.address_length = sizeof(iface->address);
-    iface->super.rndv_threshold = 32 * UCS_KIB;
+    /* Past one record of the ring, one copy by the kernel is no slower than two of ours. */
+    iface->super.rndv_threshold = 9 * UCS_KIB;
     iface->super.rma_threshold  = 16 * UCS_KIB;
     iface->super.latency        = 100e-9;
     iface->super.bandwidth      = 10e9;

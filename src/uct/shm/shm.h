@@ -64,7 +64,8 @@ typedef struct {
     uint64_t serial;
 
     struct {
-        ucs_time_t proven_at;   /* when the pid was last the peer's and readable; 0 for never */
+        ucs_time_t proven_at; /* when the pid was last the peer's and readable; 0 for never */
+        bool has_waited;
         bool no_helper;         /* the peer may not reach us */
         uct_completion_t *comp; /* while the helper holds the last chunks of a job */
         uct_rma_t rma;

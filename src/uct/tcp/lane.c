@@ -172,6 +172,16 @@ static void uct_tcp_lane_greet(uct_tcp_lane_t *lane)
     uct_tcp_lane_update_events(lane);
 }
 
+/* Within a host no bytes are in flight, and a buffer that outgrows the cache only slows the copies.
+ */
+static void uct_tcp_socket_tune_for_peer(const uct_tcp_domain_t *domain, int fd,
+                                         const ucs_sockaddr_t *peer)
+{
+    if (domain->config.sndbuf == UCS_OPTION_AUTO && ucs_sockaddr_is_loopback(peer)) {
+        ucs_socket_set(fd, SOL_SOCKET, SO_SNDBUF, 256 * UCS_KIB);
+    }
+}
+
 static void uct_tcp_lane_connect(uct_tcp_lane_t *lane)
 {
     int fd = ucs_socket_open(lane->peer.any.sa_family, SOCK_STREAM);
@@ -183,6 +193,7 @@ static void uct_tcp_lane_connect(uct_tcp_lane_t *lane)
     }
     lane->main->lane = lane;
     uct_tcp_socket_tune(uct_tcp_iface_domain(uct_tcp_lane_iface(lane)), fd);
+    uct_tcp_socket_tune_for_peer(uct_tcp_iface_domain(uct_tcp_lane_iface(lane)), fd, &lane->peer);
     if (connect(fd, &lane->peer.any, ucs_sockaddr_size(&lane->peer)) != 0 && errno != EINPROGRESS &&
         errno != EINTR) {
         uct_tcp_lane_break_errno(lane, errno);
@@ -347,6 +358,7 @@ unsigned uct_tcp_accept(uct_tcp_iface_t *iface)
         if (fd < 0) {
             break;
         }
+        uct_tcp_socket_tune_for_peer(uct_tcp_iface_domain(iface), fd, &peer);
         uct_tcp_socket_t *socket = uct_tcp_socket_wrap(fd);
         if (socket != NULL) {
             ucs_list_add_tail(&iface->strangers, &socket->link);
