@@ -41,18 +41,13 @@ void uct_iface_init(uct_iface_t *iface, uct_domain_t *domain, uct_worker_t *work
 ucs_status_t uct_iface_open(uct_domain_t *domain, uct_worker_t *worker, uint8_t index,
                             uct_iface_t **iface_p)
 {
-    uct_poller_t *before[UCT_MAX_POLLERS];
-
-    memcpy(before, worker->pollers, sizeof(before));
+    uint64_t before     = worker->present;
     ucs_status_t status = domain->transport->iface_open(domain, worker, index, iface_p);
-    if (status != UCS_OK) {
-        /* The transport has freed an iface that uct_iface_init may have added. */
-        for (unsigned i = 0; i < UCT_MAX_POLLERS; i++) {
-            if (before[i] == NULL) {
-                worker->pollers[i] = NULL;
-                worker->active &= ~UCS_BIT(i);
-            }
-        }
+
+    if (status != UCS_OK && worker->present != before) {
+        /* The transport has freed an iface that uct_iface_init added. */
+        uct_poller_t added = {.worker = worker, .bit = worker->present & ~before};
+        uct_poller_remove(&added);
     }
     return status;
 }
