@@ -39,7 +39,7 @@ void uct_shm_segment_withdraw(const uct_shm_name_t *name);
 /* NULL, with errno set, if it is gone, of another length or not ours to open. */
 void *uct_shm_segment_attach(const uct_shm_name_t *name, size_t length);
 
-/* False once a memfd's owner has died, or nobody maps a System V segment. */
+/* False once the owner of a memfd or a file has died, or nobody maps a System V segment. */
 bool uct_shm_segment_exists(const uct_shm_name_t *name);
 
 /* Makes sure that these bytes of a file can be touched even if its file system fills up. */

@@ -89,7 +89,7 @@ typedef struct {
 
     uct_shm_mapping_t *mapping;
     uct_shm_address_t address;
-    void *life; /* a page that only this process maps; NULL with a memfd */
+    void *life; /* a page that only this process maps; NULL unless System V */
     /* The worker has the other kind too. This one serves peers in another IPC namespace, and is
      * polled by a timer until there is one. */
     bool is_standby;

@@ -240,7 +240,7 @@ ucs_status_t uct_tcp_flush(uct_lane_t *base, uct_completion_t *comp);
 bool uct_tcp_tx_is_delivered(const uct_tcp_lane_t *lane);
 void uct_tcp_tx_write(uct_tcp_lane_t *lane);
 void uct_tcp_tx_set_blocked(uct_tcp_lane_t *lane, bool blocked);
-/* Writes, completes sends and tells of room. After a failure it ends every send instead. */
+/* Writes, completes sends and tells of room. Once the lane has stopped, it ends every send. */
 unsigned uct_tcp_tx_progress(uct_tcp_lane_t *lane);
 
 /* recv.c: whether anything arrived. */
