@@ -2,6 +2,8 @@
 
 #include "build_info.h"
 
+#include <ucs/config/values.h>
+
 #include <dlfcn.h>
 #include <pthread.h>
 #include <stdio.h>
@@ -32,7 +34,7 @@ void ucp_report_resource(const uct_resource_t *resource)
     snprintf(name, sizeof(name), " %s/%s", resource->transport, resource->device);
     pthread_mutex_lock(&ucp_report_lock);
     size_t used = strlen(ucp_report_resources);
-    if (strstr(ucp_report_resources, name) == NULL &&
+    if (ucs_word_index(ucp_report_resources, name + 1) < 0 &&
         used + strlen(name) < sizeof(ucp_report_resources)) {
         memcpy(ucp_report_resources + used, name, strlen(name) + 1);
     }
@@ -44,9 +46,12 @@ __attribute__((destructor)) static void ucp_report_print(void)
 {
     const char *setting = getenv("UCX_LANEWAY_REPORT");
     Dl_info library     = {.dli_fname = "?"};
+    bool is_wanted      = ucp_report_is_wanted;
 
-    if (ucp_report_has_context ? !ucp_report_is_wanted
-                               : setting == NULL || (*setting != 'y' && *setting != '1')) {
+    if (!ucp_report_has_context && setting != NULL) {
+        ucs_parse_flag(setting, &is_wanted);
+    }
+    if (!is_wanted) {
         return;
     }
     dladdr(&ucp_report_lock, &library);
