@@ -174,12 +174,7 @@ ucs_status_t ucp_listener_create(ucp_worker_h worker, const ucp_listener_params_
     }
     int fd = ucs_socket_listen(&address, config.reuse_address);
     if (fd < 0) {
-        int error = errno;
-        ucs_status_t status =
-            ucs_errno_status("listening at %s", ucs_sockaddr_text(&address, text));
-        return error == EADDRINUSE      ? UCS_ERR_BUSY
-               : error == EADDRNOTAVAIL ? UCS_ERR_INVALID_ADDR
-                                        : status;
+        return ucs_errno_status("listening at %s", ucs_sockaddr_text(&address, text));
     }
     UCP_WORKER_GUARD(worker);
     ucp_listener_t *listener = ucp_cm_socket_create(worker, sizeof(*listener), fd);

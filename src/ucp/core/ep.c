@@ -130,6 +130,17 @@ ucs_status_t ucp_ep_set_address(ucp_ep_t *ep, const ucp_address_body_t *body, si
     return UCS_OK;
 }
 
+const uct_iface_t *ucp_ep_iface(const ucp_ep_t *ep)
+{
+    ucp_route_t route = {0};
+
+    if (ep->conn->lane != NULL) {
+        return ep->conn->lane->iface;
+    }
+    return ep->address != NULL && ucp_route_next(ep->worker, ep->address, &route) ? route.iface
+                                                                                  : NULL;
+}
+
 static ucs_status_t ucp_ep_create_by_address(ucp_worker_t *worker, const ucp_ep_params_t *params,
                                              ucp_ep_t **ep_p)
 {

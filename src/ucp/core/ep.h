@@ -47,6 +47,9 @@ ucp_ep_t *ucp_ep_find(const ucp_worker_t *worker, uint64_t peer_id, uint64_t cha
 /* Keeps a copy of a checked address. */
 ucs_status_t ucp_ep_set_address(ucp_ep_t *ep, const ucp_address_body_t *body, size_t length);
 
+/* The iface that the endpoint uses or would use; NULL if it has none. */
+const uct_iface_t *ucp_ep_iface(const ucp_ep_t *ep);
+
 /* Takes the handler, user data and name from `params`. */
 void ucp_ep_configure(ucp_ep_t *ep, const ucp_ep_params_t *params);
 

@@ -12,18 +12,6 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-/* The iface that the endpoint uses or would use; NULL if it has none. */
-static const uct_iface_t *ucp_ep_iface(const ucp_ep_t *ep)
-{
-    ucp_route_t route = {0};
-
-    if (ep->conn->lane != NULL) {
-        return ep->conn->lane->iface;
-    }
-    return ep->address != NULL && ucp_route_next(ep->worker, ep->address, &route) ? route.iface
-                                                                                  : NULL;
-}
-
 static void ucp_print_ranges(FILE *stream, const char *operation, size_t threshold,
                              const char *below, const char *above)
 {

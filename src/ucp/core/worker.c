@@ -71,13 +71,12 @@ ucs_status_t ucp_worker_create(ucp_context_h context, const ucp_worker_params_t 
         return UCS_ERR_NO_MEMORY;
     }
     memset(worker, 0, sizeof(*worker));
-    worker->context       = context;
-    worker->thread_mode   = mode;
-    worker->is_locking    = mode == UCS_THREAD_MODE_MULTI;
-    worker->am_alignment  = ucs_max(alignment, 1);
-    worker->has_client_id = params->field_mask & UCP_WORKER_PARAM_FIELD_CLIENT_ID;
-    worker->client_id     = worker->has_client_id ? params->client_id : 0;
-    worker->signal_fd     = -1;
+    worker->context      = context;
+    worker->thread_mode  = mode;
+    worker->is_locking   = mode == UCS_THREAD_MODE_MULTI;
+    worker->am_alignment = ucs_max(alignment, 1);
+    worker->client_id    = ucp_field(params, UCP_WORKER_PARAM_FIELD_CLIENT_ID, client_id, 0);
+    worker->signal_fd    = -1;
     ucp_entity_name(worker->name, ucp_field(params, UCP_WORKER_PARAM_FIELD_NAME, name, NULL),
                     worker);
     ucs_list_init(&worker->dirty);

@@ -72,7 +72,6 @@ typedef struct ucp_worker {
     unsigned dumps_seen;
     int signal_fd;
     ucs_thread_mode_t thread_mode;
-    bool has_client_id;
     uint64_t client_id;
     char name[UCP_ENTITY_NAME_MAX];
     uint64_t described; /* a bit per iface whose protocols have been printed */

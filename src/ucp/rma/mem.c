@@ -113,10 +113,8 @@ ucs_status_t ucp_mem_map(ucp_context_h context, const ucp_mem_map_params_t *para
     return UCS_OK;
 }
 
-static void ucp_mem_release(ucs_hash_node_t *node, void *arg)
+static void ucp_mem_release(ucp_mem_t *mem, bool frees_memory)
 {
-    ucp_mem_t *mem = ucs_container_of(node, ucp_mem_t, node);
-
     for (unsigned i = 0; i < mem->context->domains.count; i++) {
         uct_domain_t *domain = mem->context->domains.domains[i];
         if (mem->registrations[i] != NULL) {
@@ -126,8 +124,7 @@ static void ucp_mem_release(ucs_hash_node_t *node, void *arg)
     if (mem->allocator != NULL) {
         mem->allocator->transport->mem_withdraw(mem->allocator, &mem->shared_key);
     }
-    /* At the end of a context, the caller may still be using memory that it never unmapped. */
-    if (mem->allocated > 0 && arg != NULL) {
+    if (mem->allocated > 0 && frees_memory) {
         munmap((void *)mem->region.address, mem->allocated);
     }
     free(mem);
@@ -143,8 +140,14 @@ ucs_status_t ucp_mem_unmap(ucp_context_h context, ucp_mem_h memh)
     ucs_hash_remove(&context->regions, &memh->node);
     __atomic_add_fetch(&context->unmaps, 1, __ATOMIC_RELEASE);
     pthread_mutex_unlock(&context->regions_lock);
-    ucp_mem_release(&memh->node, context);
+    ucp_mem_release(memh, true);
     return UCS_OK;
+}
+
+/* The caller may still be using memory that it never unmapped. */
+static void ucp_mem_abandon(ucs_hash_node_t *node, void *arg)
+{
+    ucp_mem_release(ucs_container_of(node, ucp_mem_t, node), false);
 }
 
 void ucp_mem_release_all(ucp_context_t *context)
@@ -152,7 +155,7 @@ void ucp_mem_release_all(ucp_context_t *context)
     if (context->regions.num_keys > 0) {
         ucs_diag("%zu memory regions were never unmapped", context->regions.num_keys);
     }
-    ucs_hash_drain(&context->regions, ucp_mem_release, NULL);
+    ucs_hash_drain(&context->regions, ucp_mem_abandon, NULL);
     ucs_hash_cleanup(&context->regions);
 }
 

@@ -3,7 +3,6 @@
 #include "mem.h"
 
 #include <ucp/core/conn.h>
-#include <ucp/core/route.h>
 #include <ucs/sys/sys.h>
 
 #include <stdlib.h>
@@ -81,13 +80,9 @@ void ucp_memh_buffer_release(void *buffer, const ucp_memh_buffer_release_params_
 
 static bool ucp_ep_is_local(const ucp_ep_t *ep)
 {
-    ucp_route_t route = {0};
+    const uct_iface_t *iface = ucp_ep_iface(ep);
 
-    if (ep->conn->lane != NULL) {
-        return !ep->conn->lane->iface->transport->is_network;
-    }
-    return ep->address != NULL && ucp_route_next(ep->worker, ep->address, &route) &&
-           !route.iface->transport->is_network;
+    return iface != NULL && !iface->transport->is_network;
 }
 
 static void ucp_rkey_find_memory(ucp_rkey_t *rkey, const ucp_ep_t *ep, const ucp_rkey_body_t *body)

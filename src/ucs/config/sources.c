@@ -94,8 +94,8 @@ static char *ucs_clean_value(char *value)
             break;
         }
     }
-    size_t length = strlen(ucs_trim(value));
     value         = ucs_trim(value);
+    size_t length = strlen(value);
     if (length > 0 && value[length - 1] == ';') {
         value[length - 1] = '\0';
     }
