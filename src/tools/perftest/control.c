@@ -134,6 +134,10 @@ int perf_control_connect(const char *host, unsigned port, bool is_ipv6)
         is_refused = false;
         for (const struct addrinfo *next = found; next != NULL; next = next->ai_next) {
             int control = socket(next->ai_family, SOCK_STREAM, 0);
+            if (control < 0) {
+                error = errno;
+                continue;
+            }
             perf_control_time_out(control, SO_SNDTIMEO, 10);
             if (connect(control, next->ai_addr, next->ai_addrlen) == 0) {
                 freeaddrinfo(found);

@@ -13,6 +13,9 @@
 
 #define UCP_PUT_PIECE (64 * UCS_KIB)
 
+#define UCP_REMOTE_LAYOUT_FIELDS \
+    (UCP_OP_ATTR_FIELD_REMOTE_DATATYPE | UCP_OP_ATTR_FIELD_REMOTE | UCP_OP_ATTR_FIELD_REMOTE_COUNT)
+
 typedef enum {
     UCP_RMA_PUT,
     UCP_RMA_GET,
@@ -326,8 +329,7 @@ static UCS_NOINLINE ucs_status_ptr_t ucp_rma_transfer(
     size_t length;
 
     UCP_WORKER_GUARD(ep->worker);
-    if (param->op_attr_mask & (UCP_OP_ATTR_FIELD_REMOTE_DATATYPE | UCP_OP_ATTR_FIELD_REMOTE |
-                               UCP_OP_ATTR_FIELD_REMOTE_COUNT)) {
+    if (param->op_attr_mask & UCP_REMOTE_LAYOUT_FIELDS) {
         ucs_error("a remote datatype is not supported: use one operation for each remote range");
         return ucp_param_result(param, UCS_ERR_UNSUPPORTED);
     }
@@ -354,7 +356,7 @@ UCS_INLINE ucs_status_ptr_t ucp_rma_transfer_inline(ucp_ep_t *ep, void *buffer, 
     bool is_put = kind == UCP_RMA_PUT;
     size_t length;
 
-    if (ucs_unlikely(rkey == NULL || (param->op_attr_mask & UCP_OP_ATTR_FIELD_REMOTE) ||
+    if (ucs_unlikely(rkey == NULL || (param->op_attr_mask & UCP_REMOTE_LAYOUT_FIELDS) ||
                      !ucp_param_allows_shortcut(param, count, &length) ||
                      !ucp_rma_is_direct(ep, rkey, is_put ? rkey->writable : rkey->readable, address,
                                         length))) {

@@ -75,7 +75,10 @@ int ucs_signal_number(const char *text)
     long number = strtol(text, &end, 10);
 
     if (end != text) {
-        return *end == '\0' && number >= 0 && number < NSIG ? (int)number : -1;
+        return *end == '\0' && number >= 0 && number < NSIG && number != SIGKILL &&
+                       number != SIGSTOP
+                   ? (int)number
+                   : -1;
     }
     text += strncasecmp(text, "SIG", 3) == 0 ? 3 : 0;
     for (size_t i = 0; i < ucs_array_size(ucs_signal_names); i++) {

@@ -18,7 +18,7 @@ void ucs_debug_dump_on(int signo);
 /* Prints a backtrace on this signal, and then passes it to its earlier handler. */
 void ucs_debug_backtrace_on(int signo);
 
-/* For a text such as SIGHUP, HUP or 1; -1 if it names no signal. */
+/* For a text such as SIGHUP, HUP or 1; -1 if it names no signal that can be caught. */
 int ucs_signal_number(const char *text);
 
 END_C_DECLS

@@ -20,10 +20,11 @@ ucs_status_t uct_ib_leave_out(const uct_ib_domain_t *domain, const char *what)
     char remedy[128] = "";
     struct rlimit limit;
 
-    if ((error == ENOMEM || error == EPERM) && getrlimit(RLIMIT_MEMLOCK, &limit) == 0) {
+    if ((error == ENOMEM || error == EPERM) && getrlimit(RLIMIT_MEMLOCK, &limit) == 0 &&
+        limit.rlim_cur != RLIM_INFINITY) {
         snprintf(remedy, sizeof(remedy),
                  "; ulimit -l is %lld KiB, and a worker needs 1024 KiB on each device",
-                 limit.rlim_cur == RLIM_INFINITY ? -1 : (long long)(limit.rlim_cur / UCS_KIB));
+                 (long long)(limit.rlim_cur / UCS_KIB));
     }
     ucs_warn_once("RDMA device %s is left out: %s failed: %s%s", domain->resource.device, what,
                   strerror(error), remedy);

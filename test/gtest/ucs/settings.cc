@@ -273,7 +273,7 @@ TEST_F(Settings, ABadValueIsNamedWithItsSyntax)
     for (string entry : {"UCX_RNDV_THRESH=1.5k", "UCX_RNDV_SCHEME=fast", "UCX_MAX_RNDV_LANES=two",
                          "UCX_TCP_NODELAY=", "UCX_TCP_PORT_RANGE=9-3", "UCX_KEEPALIVE_INTERVAL=1h",
                          "UCX_CM_REUSEADDR=2", "UCX_TCP_AF_PRIO=ipv4", "UCX_DEBUG_SIGNO=SIGFOO",
-                         "UCX_ERROR_SIGNALS=ILL,x"}) {
+                         "UCX_DEBUG_SIGNO=9", "UCX_ERROR_SIGNALS=ILL,x"}) {
         Outcome outcome = start({entry});
         size_t equals   = entry.find('=');
         EXPECT_EQ(UCS_ERR_INVALID_PARAM, outcome.status);
