@@ -13,6 +13,8 @@
 /* Half of the smallest shared job must take much longer than a system call. */
 #define UCT_SHM_MIN_JOB   (32 * UCS_KIB)
 #define UCT_SHM_MAX_CHUNK (512 * UCS_KIB)
+/* What the leader copies while its call for help travels. */
+#define UCT_SHM_HEAD_START (4 * UCS_KIB)
 
 /* About as long as a chunk takes; a helper slower than that has lost its core. */
 #define UCT_SHM_HELPER_PATIENCE (100 * UCS_USEC)
@@ -204,9 +206,10 @@ static ucs_status_t uct_shm_job_lead(uct_shm_lane_t *lane, bool is_put, const uc
 {
     uct_shm_job_t *job = &lane->tx.slot->job;
     size_t pairs       = (rma->length - 1) / (2 * UCT_SHM_MAX_CHUNK) + 1;
-    size_t chunk       = ucs_align_up((rma->length - 1) / (2 * pairs) + 1, 4 * UCS_KIB);
-    uint32_t chunks    = (uint32_t)((rma->length - 1) / chunk + 1);
-    uint32_t ours      = 0;
+    size_t chunk =
+        ucs_align_up((rma->length - 1) / (2 * pairs) + 1 + UCT_SHM_HEAD_START, 4 * UCS_KIB);
+    uint32_t chunks = (uint32_t)((rma->length - 1) / chunk + 1);
+    uint32_t ours   = 0;
 
     job->leader_address = (uintptr_t)rma->buffer;
     job->helper_address = rma->remote.address;
