@@ -17,3 +17,11 @@ gtest_ucp_SOURCES = \
 check_PROGRAMS       += gtest_threads
 gtest_threads_LDADD   = $(GTEST_LIBS)
 gtest_threads_SOURCES = test/gtest/ucp/api_test.cc test/gtest/ucp/threads.cc
+
+check_PROGRAMS    += gtest_host
+gtest_host_LDADD   = $(GTEST_LIBS)
+gtest_host_SOURCES = test/gtest/ucp/api_test.cc test/gtest/ucp/host.cc \
+    test/gtest/ucp/fake_host.cc test/gtest/ucp/fake_host.h
+gtest_host_LDFLAGS = -Wl,--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=aligned_alloc,--wrap=free \
+    -Wl,--wrap=send,--wrap=sendmsg,--wrap=recv,--wrap=recvmsg,--wrap=ucs_time_now \
+    -Wl,--wrap=process_vm_readv,--wrap=process_vm_writev

@@ -35,6 +35,34 @@ void ApiTest::warm_up()
     settle();
 }
 
+void ApiTest::use_every_protocol(const Region &region, const Key &key, size_t size)
+{
+    static uint64_t seed;
+    Bytes data = pattern(size, ++seed), dest(size);
+    Op fetch;
+    AmHandler take = [&](const ActiveMessage &message) {
+        fetch = am_recv_data(receiver(), message.data, dest);
+        return UCS_OK;
+    };
+    auto arrives = [&](const Op &send, const Op &recv) {
+        REQUIRE_OK(send.wait());
+        REQUIRE_OK(recv.wait());
+        REQUIRE(same(data, dest));
+        dest.assign(size, 0);
+    };
+    Buffer generic(Layout::generic, data);
+    set_handler(receiver(), 1, take);
+    arrives(tag_send(ep(), data, 1), tag_recv(receiver(), dest, 1));
+    arrives(tag_send_sync(ep(), data, 1), tag_recv(receiver(), dest, 1));
+    arrives(tag_send(ep(), generic, 1), tag_recv(receiver(), dest, 1));
+    arrives(am_send(ep(), 1, pattern(300), data), fetch);
+    arrives(stream_send(ep(), data), stream_recv_all(reverse_ep(), dest));
+    Op written = put(ep(), data, region.address(), key);
+    REQUIRE_OK(flush(ep()).wait());
+    REQUIRE(written.done() && same(data, region.data));
+    arrives(written, get(ep(), dest, region.address(), key));
+}
+
 void ApiTest::TearDown()
 {
     UcpTest::TearDown();

@@ -30,6 +30,8 @@ class ApiTest : public UcpTest
 public:
     // Gives both directions their lanes, so that what follows takes the paths of steady use.
     void warm_up();
+    // One operation of each protocol, run to its end and checked. The region is the receiver's.
+    void use_every_protocol(const Region &region, const Key &key, size_t size);
 
     Log log;
 

@@ -37,33 +37,10 @@ protected:
         key    = std::make_unique<Key>(ep(), *region);
     }
 
-    // One operation of every protocol, each run to its end and checked.
     void run_every_protocol()
     {
         for (size_t size : {1, 8, 5000, 15000, 200000}) {
-            Bytes data = pattern(size, size + ++round), dest(size);
-            Op fetch;
-            AmHandler take = [&](const ActiveMessage &message) {
-                fetch = am_recv_data(receiver(), message.data, dest);
-                return UCS_OK;
-            };
-            auto arrives = [&](const Op &send, const Op &recv) {
-                REQUIRE_OK(send.wait());
-                REQUIRE_OK(recv.wait());
-                REQUIRE(same(data, dest));
-                dest.assign(size, 0);
-            };
-            Buffer generic(Layout::generic, data);
-            set_handler(receiver(), 1, take);
-            arrives(tag_send(ep(), data, 1), tag_recv(receiver(), dest, 1));
-            arrives(tag_send_sync(ep(), data, 1), tag_recv(receiver(), dest, 1));
-            arrives(tag_send(ep(), generic, 1), tag_recv(receiver(), dest, 1));
-            arrives(am_send(ep(), 1, pattern(300), data), fetch);
-            arrives(stream_send(ep(), data), stream_recv_all(reverse_ep(), dest));
-            Op written = put(ep(), data, region->address(), *key);
-            REQUIRE_OK(flush(ep()).wait());
-            REQUIRE(written.done() && same(data, region->data));
-            arrives(written, get(ep(), dest, region->address(), *key));
+            use_every_protocol(*region, *key, size);
         }
     }
 
@@ -93,7 +70,6 @@ protected:
 
     std::unique_ptr<Region> region;
     std::unique_ptr<Key> key;
-    size_t round = 0;
 };
 
 INSTANTIATE_TEST_SUITE_P(, Invariant, testing::Values(Variant{"sim", "sim"}), variant_name);
@@ -185,6 +161,56 @@ TEST_P(Invariant, EveryResultOfASendGivesTheSameMessages)
         EXPECT_EQ(expected, messages_sent()) << chance[0] << " " << chance[1] << " " << chance[2];
         fetch_adds_are_distinct(500);
         EXPECT_EQ(1500u, messages_sent());
+    }
+}
+
+TEST_P(Invariant, AnErrorInSendingAnyKindOfMessageEndsEveryOperationOnce)
+{
+    region                 = std::make_unique<Region>(receiver(), 256 * KiB, Memory::heap);
+    const AmHandler ignore = [](const ActiveMessage &) { return UCS_OK; };
+    set_handler(receiver(), 1, ignore);
+    for (unsigned id = 0; id < UCP_MSG_COUNT; id++) {
+        SCOPED_TRACE("message id " + std::to_string(id));
+        Endpoint &out = sender().connect(receiver().address(), error_mode);
+        Endpoint &in  = receiver().connect(sender().address(), error_mode);
+        Key remote(out, *region);
+        transfer(out, receiver());
+        settle();
+
+        sim_settings.refused_ids = 1u << id;
+        const Bytes data[]       = {pattern(8), pattern(15000), pattern(200000), pattern(200000)};
+        Bytes dests[]            = {Bytes(8), Bytes(15000), Bytes(200000), Bytes(200000)};
+        Buffer generic(Layout::generic, data[3]);
+        uint64_t words[3] = {};
+        Ops sends, receives;
+        for (ucp_tag_t i = 0; i < std::size(data); i++) {
+            receives.push_back(tag_recv(receiver(), dests[i], id << 8 | i));
+            sends.push_back(tag_send(out, i < 3 ? Span(data[i]) : Span(generic), id << 8 | i));
+        }
+        sends.push_back(am_send(out, 1, {nullptr, 0}, data[0]));
+        sends.push_back(am_send(out, 1, {nullptr, 0}, data[1]));
+        sends.push_back(stream_send(out, data[0]));
+        sends.push_back(put(out, span_of(words[0]), region->address(), remote));
+        sends.push_back(get(out, span_of(words[1]), region->address(), remote));
+        sends.push_back(
+            atomic_op(out, UCP_ATOMIC_OP_ADD, 1, 8, &words[2], region->address(), remote));
+        sends.push_back(flush(out));
+        settle();
+
+        sim_settings.refused_ids = 0;
+        sim_settings.fault       = 1024;
+        EXPECT_NE(UCS_OK, wait_all(sends));
+        progress_until([&] { return out.errors > 0 && in.errors > 0; });
+        sim_settings.fault = 0;
+        for (size_t i = 0; i < receives.size(); i++) {
+            if (!receives[i].done()) {
+                ucp_request_cancel(receiver().worker, receives[i].request());
+            }
+            EXPECT_TRUE(receives[i].wait() != UCS_OK || same(data[i], dests[i])) << i;
+        }
+        EXPECT_EQ(2, out.errors + in.errors);
+        EXPECT_OK(force_close(out).wait());
+        EXPECT_OK(force_close(in).wait());
     }
 }
 
@@ -312,7 +338,7 @@ TEST_P(LateJoiner, MayJoinFromACallback)
 }
 
 // An endpoint that is never used has no connection, so there is nothing of it to scan.
-TEST_P(LateJoiner, IdleEndpointsLeaveProgressNothingToDo)
+TEST_P(LateJoiner, UnusedEndpointsLeaveProgressNothingToDo)
 {
     Bytes address = receiver().address();
     for (int i = 0; i < 1000; i++) {
