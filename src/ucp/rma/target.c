@@ -34,6 +34,15 @@ void ucp_target_handle_put(uct_lane_t *lane, const void *data, size_t length)
     ucp_target_count_write(conn, status);
 }
 
+/* A short reply that the lane has room for needs no request. */
+static bool ucp_target_try_reply(ucp_conn_t *conn, uint64_t peer_id, const void *data,
+                                 size_t length)
+{
+    ucp_wire_data_t header = {peer_id, 0};
+
+    return ucp_conn_try_send(conn, UCP_MSG_DATA, &header, sizeof(header), data, length);
+}
+
 /* NULL if the connection has ended. */
 static ucp_request_t *ucp_target_get_reply(ucp_conn_t *conn, uint64_t peer_id)
 {
@@ -71,10 +80,21 @@ void ucp_target_handle_get(uct_lane_t *lane, const void *data, size_t length)
         ucp_conn_reject_message(lane->owner, "get");
         return;
     }
-    ucp_request_t *request = ucp_target_get_reply(lane->owner, get->id);
+    ucp_conn_t *conn    = lane->owner;
+    ucp_wire_get_t wire = *get;
+    ucs_status_t status = ucp_region_check(conn->worker, wire.target.token, wire.target.address,
+                                           wire.length, UCP_MEM_MAP_PROT_REMOTE_READ);
+    if (status != UCS_OK) {
+        ucp_conn_send_done(conn, wire.id, status);
+        return;
+    }
+    if (ucp_target_try_reply(conn, wire.id, (void *)wire.target.address, wire.length)) {
+        return;
+    }
+    ucp_request_t *request = ucp_target_get_reply(conn, wire.id);
     if (request != NULL) {
-        request->rma.wire.target = get->target;
-        ucp_data_init_bytes(&request->data, (void *)get->target.address, get->length);
+        request->rma.wire.target = wire.target;
+        ucp_data_init_bytes(&request->data, (void *)wire.target.address, wire.length);
         ucp_request_continue(request, UCP_STATE_SENDING_DATA, ucp_target_advance_get);
     }
 }
@@ -104,7 +124,7 @@ void ucp_target_handle_atomic(uct_lane_t *lane, const void *data, size_t length)
         ucp_target_count_write(conn, status);
     } else if (status != UCS_OK) {
         ucp_conn_send_done(conn, wire.id, status);
-    } else {
+    } else if (!ucp_target_try_reply(conn, wire.id, &old, wire.size)) {
         ucp_request_t *request = ucp_target_get_reply(conn, wire.id);
         if (request != NULL) {
             request->rma.wire.value = old;
