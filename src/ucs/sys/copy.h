@@ -18,6 +18,18 @@ UCS_INLINE void ucs_prefetch_to_write(const char *address)
 #endif
 }
 
+/* Whether a copy into lines that another core holds waits for each of them. On Intel's CPUs it
+ * does, and prefetching helps. AMD's overwrite whole lines unread, and prefetching halves their
+ * rate. */
+UCS_INLINE bool ucs_copy_waits_for_lines(void)
+{
+#ifdef __x86_64__
+    return __builtin_cpu_is("intel");
+#else
+    return false;
+#endif
+}
+
 /* Copies `width` to twice `width` bytes as two pieces that may overlap. */
 UCS_INLINE void ucs_copy_ends(void *dest, const void *source, size_t length, size_t width)
 {

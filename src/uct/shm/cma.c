@@ -10,8 +10,6 @@
 #include <string.h>
 #include <sys/uio.h>
 
-/* Half of the smallest shared job must take much longer than a system call. */
-#define UCT_SHM_MIN_JOB   (32 * UCS_KIB)
 #define UCT_SHM_MAX_CHUNK (512 * UCS_KIB)
 /* What the leader copies while its call for help travels. */
 #define UCT_SHM_HEAD_START (4 * UCS_KIB)

@@ -161,6 +161,9 @@ UCS_INLINE void uct_shm_tx_claim_lines(const uct_shm_lane_t *lane, size_t from, 
 {
     const char *end = lane->tx.place + uct_shm_record_size(length);
 
+    if (!ucs_copy_waits_for_lines()) {
+        return;
+    }
     for (const char *line = lane->tx.place + from; line < end; line += UCT_SHM_LINE) {
         ucs_prefetch_to_write(line);
     }

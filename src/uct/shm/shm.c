@@ -2,6 +2,7 @@
 #include "shm.h"
 
 #include <ucs/debug/log.h>
+#include <ucs/sys/copy.h>
 #include <ucs/sys/lock.h>
 #include <ucs/sys/sys.h>
 
@@ -200,8 +201,9 @@ static ucs_status_t uct_shm_iface_open(uct_domain_t *domain, uct_worker_t *worke
     }
     memcpy(iface->super.address, &iface->address, sizeof(iface->address));
     iface->super.address_length = sizeof(iface->address);
-    /* Past one record of the ring, one copy by the kernel is no slower than two of ours. */
-    iface->super.rndv_threshold = 9 * UCS_KIB;
+    /* Where lines cross slowly, one copy by the kernel is no slower than two of ours as soon as a
+     * message takes several records. Elsewhere it needs the help of both cores. */
+    iface->super.rndv_threshold = ucs_copy_waits_for_lines() ? 9 * UCS_KIB : UCT_SHM_MIN_JOB;
     iface->super.rma_threshold  = 16 * UCS_KIB;
     iface->super.latency        = 100e-9;
     iface->super.bandwidth      = 10e9;

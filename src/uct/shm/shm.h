@@ -9,6 +9,9 @@
 
 #define UCT_SHM_MAX_HOT 32 /* rings that are polled directly */
 
+/* Half of the smallest shared copy must take much longer than a system call. */
+#define UCT_SHM_MIN_JOB (32 * UCS_KIB)
+
 /* Record ids beyond those of messages. */
 enum {
     UCT_SHM_RECORD_JUMP = UCT_MESSAGE_IDS, /* go on at the line that the length field gives */
