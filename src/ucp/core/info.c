@@ -30,16 +30,20 @@ static void ucp_print_path(FILE *stream, const ucp_ep_t *ep, const uct_iface_t *
     const uct_lane_t *lane         = ep->conn->lane;
     const uct_resource_t *resource = lane != NULL ? lane->resource : iface->domain->resources;
     unsigned scheme                = ep->worker->context->config.rndv_scheme;
-    bool can_get   = lane != NULL ? lane->caps & UCT_LANE_CAP_GET : iface->transport->get != NULL;
-    char why[1024] = "";
+    bool can_get     = lane != NULL ? lane->caps & UCT_LANE_CAP_GET : iface->transport->get != NULL;
+    size_t threshold = ucp_rndv_threshold(ep->worker, iface, ep->address, false);
+    size_t blocking  = ucp_rndv_threshold(ep->worker, iface, ep->address, true);
+    char why[1024]   = "";
 
     fprintf(stream, "#   transport: %s/%s\n", resource->transport, resource->device);
-    ucp_print_ranges(stream, "tag and am:", ucp_rndv_threshold(ep->worker, iface, ep->address),
-                     "eager",
+    ucp_print_ranges(stream, "tag and am:", threshold, "eager",
                      !can_get || scheme == UCP_RNDV_SCHEME_AM ? "rendezvous by messages"
                      : scheme == UCP_RNDV_SCHEME_PUT_ZCOPY || scheme == UCP_RNDV_SCHEME_PUT_PPLN
                          ? "rendezvous, zero-copy write"
                          : "rendezvous, zero-copy read");
+    if (blocking > threshold) {
+        ucp_print_ranges(stream, "blocking tag send:", blocking, "eager", "rendezvous");
+    }
     ucp_print_ranges(
         stream, "put and get:", can_get ? ucp_zcopy_threshold(ep->worker, iface) : UCS_OPTION_INF,
         "messages", "zero-copy");

@@ -10,6 +10,9 @@ BEGIN_C_DECLS
     X(keyed_size, rndv_thresh, "RNDV_THRESH", "auto", \
       "Size from which a message waits at the sender until it is received (rendezvous). The keys " \
       "intra: and inter: set it for peers on this host and on others.") \
+    X(size, rndv_blocking_thresh, "RNDV_SEND_NBR_THRESH", "256k", \
+      "While UCX_RNDV_THRESH is auto, a blocking tagged send (ucp_tag_send_nbr, or the FAST_CMPL " \
+      "flag) below this size does not wait for its receive.") \
     X(choice, rndv_scheme, "RNDV_SCHEME", \
       "auto get_zcopy put_zcopy am rkey_ptr get_ppln put_ppln", \
       "Who moves rendezvous data: the receiver (get), the sender (put) or messages (am). A " \

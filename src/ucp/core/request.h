@@ -95,6 +95,7 @@ struct ucp_request {
         struct {
             ucp_tag_t tag;
             bool is_sync;
+            bool is_blocking;
         } tag;
         struct {
             ucp_wire_am_t wire;

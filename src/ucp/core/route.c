@@ -69,8 +69,9 @@ void ucp_route_explain(const ucp_worker_t *worker, const ucp_address_body_t *add
 }
 
 size_t ucp_rndv_threshold(const ucp_worker_t *worker, const uct_iface_t *iface,
-                          const ucp_address_body_t *address)
+                          const ucp_address_body_t *address, bool is_blocking)
 {
+    uint64_t blocking = is_blocking ? worker->context->config.rndv_blocking_thresh : 0;
     const ucs_option_keyed_size_t *setting = &worker->context->config.rndv_thresh;
     uint64_t threshold                     = setting->inter;
 
@@ -78,7 +79,10 @@ size_t ucp_rndv_threshold(const ucp_worker_t *worker, const uct_iface_t *iface,
         (!iface->transport->is_network || (address != NULL && address->host_id == ucs_host_id()))) {
         threshold = setting->intra;
     }
-    return threshold == UCS_OPTION_AUTO ? iface->rndv_threshold : threshold;
+    if (threshold != UCS_OPTION_AUTO) {
+        return threshold;
+    }
+    return ucs_max(iface->rndv_threshold, blocking == UCS_OPTION_AUTO ? 0 : blocking);
 }
 
 size_t ucp_zcopy_threshold(const ucp_worker_t *worker, const uct_iface_t *iface)

@@ -21,7 +21,7 @@ void ucp_route_explain(const ucp_worker_t *worker, const ucp_address_body_t *add
 
 /* `address` may be NULL. */
 size_t ucp_rndv_threshold(const ucp_worker_t *worker, const uct_iface_t *iface,
-                          const ucp_address_body_t *address);
+                          const ucp_address_body_t *address, bool is_blocking);
 size_t ucp_zcopy_threshold(const ucp_worker_t *worker, const uct_iface_t *iface);
 
 #endif

@@ -1,4 +1,5 @@
 /* Sending tagged messages: whole, in fragments, or by rendezvous. */
+#include <ucp/core/route.h>
 #include <ucp/proto/eager.h>
 #include <ucp/proto/rndv.h>
 
@@ -33,6 +34,17 @@ static ucs_status_t ucp_tag_advance_first(ucp_request_t *request)
     return ucp_eager_send_fragments(request, UCP_MSG_TAG_FIRST, &first, sizeof(first));
 }
 
+/* A caller that does nothing but wait gains nothing from leaving the copy to the peer. */
+static bool ucp_tag_is_long(const ucp_request_t *request)
+{
+    const ucp_conn_t *conn = request->conn;
+
+    return request->data.length >= conn->rndv_threshold &&
+           (!request->tag.is_blocking ||
+            request->data.length >=
+                ucp_rndv_threshold(conn->worker, conn->lane->iface, conn->ep->address, true));
+}
+
 /* The protocol is chosen here and not in the call, since only now is there a lane. */
 static ucs_status_t ucp_tag_advance(ucp_request_t *request)
 {
@@ -41,7 +53,7 @@ static ucs_status_t ucp_tag_advance(ucp_request_t *request)
     ucs_status_t status;
 
     if (!(request->flags & (UCP_REQUEST_STARTED | UCP_REQUEST_UNACKED)) &&
-        (length >= conn->rndv_threshold || (conn->peer_flags & UCP_NOTICE_THROTTLE))) {
+        (ucp_tag_is_long(request) || (conn->peer_flags & UCP_NOTICE_THROTTLE))) {
         return ucp_tag_advance_rts(request);
     }
     if (!(request->flags & UCP_REQUEST_STARTED) && !request->tag.is_sync &&
@@ -74,8 +86,9 @@ static UCS_NOINLINE ucs_status_ptr_t ucp_tag_send(ucp_ep_t *ep, const void *buff
     if (UCS_PTR_IS_ERR(request)) {
         return request;
     }
-    request->tag.tag     = tag;
-    request->tag.is_sync = is_sync;
+    request->tag.tag         = tag;
+    request->tag.is_sync     = is_sync;
+    request->tag.is_blocking = param->op_attr_mask & UCP_OP_ATTR_FLAG_FAST_CMPL;
     ucp_request_issue(request, ep, ucp_tag_advance);
     return ucp_request_return(request, param->op_attr_mask);
 }
