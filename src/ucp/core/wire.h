@@ -41,9 +41,10 @@ enum {
 typedef struct {
     uint16_t version;
     uint8_t flags;
-    int8_t write_status;  /* the last refusal of a write since the previous notice */
-    uint32_t writes_done; /* PUT and non-fetching ATOMIC messages, counted from the start */
-    uint16_t serial;      /* tells this end from earlier ones on its channel */
+    int8_t write_status;    /* the last refusal of a write since the previous notice */
+    uint32_t writes_done;   /* PUT and non-fetching ATOMIC messages, counted from the start */
+    uint16_t serial;        /* tells this end from earlier ones on its channel */
+    uint64_t stream_credit; /* how far the peer's stream may go, counted from the start */
 } UCP_WIRE ucp_wire_notice_t;
 
 typedef struct {

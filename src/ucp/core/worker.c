@@ -85,6 +85,8 @@ ucs_status_t ucp_worker_create(ucp_context_h context, const ucp_worker_params_t 
     ucs_list_init(&worker->ready_streams);
     ucs_hash_init(&worker->eps);
     ucs_hash_init(&worker->peers);
+    ucs_list_init(&worker->closed_peers.peers);
+    ucs_list_init(&worker->lost_peers.peers);
     ucp_request_pool_init(worker);
     ucp_desc_pools_init(worker);
     ucp_tag_match_init(&worker->tags, context->config.max_unexpected);

@@ -35,6 +35,12 @@ typedef struct {
     unsigned prot;
 } ucp_region_t;
 
+/* Peers to which the worker has no endpoint left, the longest gone first. */
+typedef struct {
+    ucs_list_t peers;
+    size_t count;
+} ucp_former_peers_t;
+
 typedef struct ucp_worker {
     bool is_locking; /* UCS_THREAD_MODE_MULTI */
     bool attention;  /* `needy` or `deferred` may have entries */
@@ -54,9 +60,12 @@ typedef struct ucp_worker {
     unsigned conn_serial;
     ucs_hash_t eps;   /* by peer and channel */
     ucs_hash_t peers; /* the next channel, for peers that have had more than one endpoint */
+    ucp_former_peers_t closed_peers;
+    ucp_former_peers_t lost_peers; /* by a failure or a forced close */
     ucs_mpool_t desc_pools[UCP_DESC_POOLS];
     ucs_list_t held_descs;    /* in the caller's hands, or being filled */
     ucs_list_t ready_streams; /* connections with unread stream data */
+    size_t unread_bytes;      /* of all streams */
 
     ucp_am_handler_t *am_handlers;
     unsigned num_am_handlers;

@@ -172,6 +172,15 @@ static size_t ucp_tag_desc_cost(const ucp_desc_t *desc)
     return sizeof(*desc) + (desc->flags & UCP_DESC_RNDV ? sizeof(ucp_wire_offer_t) : desc->length);
 }
 
+bool ucp_tag_limit_allows(ucp_tag_match_t *tags, size_t bytes)
+{
+    if (ucs_unlikely(bytes > tags->unexpected_limit) && tags->has_guessed_limit) {
+        tags->has_guessed_limit = false;
+        tags->unexpected_limit  = ucs_memory_available() / 4;
+    }
+    return bytes <= tags->unexpected_limit;
+}
+
 void ucp_tag_add_unexpected(ucp_conn_t *conn, ucp_desc_t *desc)
 {
     ucp_tag_match_t *tags = &conn->worker->tags;
@@ -181,13 +190,7 @@ void ucp_tag_add_unexpected(ucp_conn_t *conn, ucp_desc_t *desc)
         ucp_tag_index_desc(tags, &tags->indexes[i], desc);
     }
     tags->unexpected_bytes += ucp_tag_desc_cost(desc);
-    if (ucs_likely(tags->unexpected_bytes <= tags->unexpected_limit)) {
-        return;
-    }
-    if (tags->has_guessed_limit) {
-        tags->has_guessed_limit = false;
-        tags->unexpected_limit  = ucs_memory_available() / 4;
-    } else {
+    if (ucs_unlikely(!ucp_tag_limit_allows(tags, tags->unexpected_bytes))) {
         tags->is_throttling = true;
         ucp_conn_notify(conn, UCP_NOTICE_THROTTLE, 0);
     }

@@ -41,6 +41,9 @@ struct ucp_request *ucp_tag_take_posted_slow(ucp_tag_match_t *tags, ucp_tag_t ta
 void ucp_tag_unpost(ucp_tag_match_t *tags, struct ucp_request *request);
 size_t ucp_tag_count_posted(const ucp_tag_match_t *tags);
 
+/* Whether UCX_MAX_UNEXPECTED allows this many bytes. */
+bool ucp_tag_limit_allows(ucp_tag_match_t *tags, size_t bytes);
+
 /* Asks the sender to hold its messages back if there are too many. */
 void ucp_tag_add_unexpected(struct ucp_conn *conn, ucp_desc_t *desc);
 

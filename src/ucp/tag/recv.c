@@ -164,9 +164,10 @@ void ucp_tag_handle_rts(uct_lane_t *lane, const void *data, size_t length)
         ucp_rndv_receive(request, conn, offer);
         return;
     }
-    ucp_desc_t *desc = ucp_tag_store(conn, tag, sizeof(*offer), offer->length, UCP_DESC_RNDV);
+    size_t size      = length - sizeof(ucp_tag_t);
+    ucp_desc_t *desc = ucp_tag_store(conn, tag, size, offer->length, UCP_DESC_RNDV);
     if (desc != NULL) {
-        memcpy(desc->data, offer, ucp_wire_offer_size(offer));
+        memcpy(desc->data, offer, size);
     }
 }
 

@@ -81,6 +81,13 @@ static size_t ucs_cgroup_memory_limit(const char *mount, char *group, const char
     return lowest;
 }
 
+static size_t ucs_soft_limit(int resource)
+{
+    struct rlimit limit;
+
+    return getrlimit(resource, &limit) == 0 ? limit.rlim_cur : SIZE_MAX;
+}
+
 size_t ucs_memory_available(void)
 {
     size_t limit = SIZE_MAX;
@@ -94,6 +101,7 @@ size_t ucs_memory_available(void)
     } else if ((line = strstr(groups, "0::")) != NULL) {
         limit = ucs_cgroup_memory_limit("/sys/fs/cgroup", line + strlen("0::"), "memory.max");
     }
+    limit = ucs_min(limit, ucs_min(ucs_soft_limit(RLIMIT_AS), ucs_soft_limit(RLIMIT_DATA)));
     return ucs_min(limit, (size_t)sysconf(_SC_PHYS_PAGES) * ucs_page_size());
 }
 

@@ -22,7 +22,7 @@ uint32_t ucs_namespace_id(ucs_namespace_t kind);
 
 size_t ucs_page_size(void);
 
-/* Physical memory, or the control group's limit if that is lower. */
+/* Physical memory, or the limit of the control group, ulimit -v or ulimit -d if that is lower. */
 size_t ucs_memory_available(void);
 
 /* Call when making a descriptor failed. True if errno was EMFILE and the soft limit has now been
