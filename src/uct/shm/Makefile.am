@@ -7,6 +7,7 @@ libuct_la_SOURCES += \
     src/uct/shm/inbox.h \
     src/uct/shm/lane.c \
     src/uct/shm/progress.c \
+    src/uct/shm/region.c \
     src/uct/shm/segment.c \
     src/uct/shm/segment.h \
     src/uct/shm/send.c \

@@ -254,6 +254,10 @@ static ucs_status_t uct_shm_cma_copy(uct_shm_lane_t *lane, bool is_put, const uc
     if ((is_put && lane->super.watched) || !uct_shm_cma_prove(lane)) {
         return UCS_ERR_UNSUPPORTED;
     }
+    /* A rendezvous has no key. As a message, the owner refuses the copy and says why. */
+    if (rma->remote.key != 0 && !uct_shm_region_allows(lane, is_put, rma)) {
+        return UCS_ERR_UNSUPPORTED;
+    }
     bool wants_help = rma->length >= UCT_SHM_MIN_JOB && !lane->super.watched &&
                       !lane->cma.no_helper && lane->cma.comp == NULL;
     if (wants_help && lane->rx.slot != NULL) {

@@ -83,6 +83,7 @@ typedef struct {
     uint32_t pid_namespace;
     uint32_t allows_cma;
     uint32_t closed;
+    uint64_t regions_ended; /* by the domain, so far */
 
     uint64_t summary UCS_ALIGNED(128); /* a bit per word of `bells` */
     uint32_t sleeping;

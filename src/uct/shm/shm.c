@@ -46,6 +46,8 @@ static ucs_status_t uct_shm_domain_open(uct_shm_kind_t kind, bool allows_cma, bo
     domain->allows_cma          = allows_cma;
     domain->ipc_namespace       = ucs_namespace_id(UCS_NAMESPACE_IPC);
     domain->pid_namespace       = ucs_namespace_id(UCS_NAMESPACE_PID);
+    pthread_mutex_init(&domain->ifaces_lock, NULL);
+    ucs_list_init(&domain->ifaces);
     return uct_domain_append(list, &domain->super);
 }
 
@@ -126,6 +128,7 @@ static ucs_status_t uct_shm_iface_create_inbox(uct_shm_iface_t *iface)
     inbox->pid           = (uint32_t)getpid();
     inbox->pid_namespace = domain->pid_namespace;
     inbox->allows_cma    = domain->allows_cma;
+    uct_shm_regions_publish(iface);
     return UCS_OK;
 }
 
@@ -144,6 +147,7 @@ static void uct_shm_iface_close(uct_iface_t *base)
         uct_shm_lane_free(lane);
     }
     if (iface->mapping != NULL) {
+        uct_shm_regions_withdraw(iface);
         __atomic_store_n(&iface->inbox->closed, 1, __ATOMIC_SEQ_CST);
         uct_shm_segment_withdraw(&iface->address.inbox);
         uct_shm_inbox_detach(iface->mapping);
@@ -156,6 +160,7 @@ static void uct_shm_iface_close(uct_iface_t *base)
         close(iface->wake_fd);
     }
     ucs_hash_cleanup(&iface->unjoined);
+    free(iface->known_regions);
     free(iface->readers);
     free(iface);
 }
@@ -299,6 +304,8 @@ const uct_transport_t uct_shm_transport = {
     .inject       = uct_shm_inject,
     .get          = uct_shm_get,
     .put          = uct_shm_put,
+    .mem_reg      = uct_shm_mem_reg,
+    .mem_dereg    = uct_shm_mem_dereg,
     .mem_alloc    = uct_shm_mem_alloc,
     .mem_attach   = uct_shm_mem_attach,
     .mem_withdraw = uct_shm_mem_withdraw,

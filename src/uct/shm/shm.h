@@ -7,7 +7,10 @@
 
 #include <uct/api/uct.h>
 
-#define UCT_SHM_MAX_HOT 32 /* rings that are polled directly */
+#include <pthread.h>
+
+#define UCT_SHM_MAX_HOT       32 /* rings that are polled directly */
+#define UCT_SHM_KNOWN_REGIONS 512
 
 /* Half of the smallest shared copy must take much longer than a system call. */
 #define UCT_SHM_MIN_JOB (32 * UCS_KIB)
@@ -26,7 +29,23 @@ typedef struct {
     bool allows_cma;
     uint32_t ipc_namespace;
     uint32_t pid_namespace;
+    pthread_mutex_t ifaces_lock;
+    ucs_list_t ifaces; /* those with an inbox */
+    uint64_t regions_ended;
 } uct_shm_domain_t;
+
+/* What a region's key points at, in its owner's private memory. */
+typedef struct {
+    uint64_t seal; /* the domain's id ^ the key */
+    uint64_t address;
+    uint64_t length;
+    uint64_t access;
+} uct_shm_region_t;
+
+typedef struct {
+    uct_shm_region_t region;
+    uint64_t regions_ended; /* the owner's count before the region was read */
+} uct_shm_known_region_t;
 
 typedef enum {
     UCT_SHM_COLD,    /* read when its bell rings */
@@ -105,6 +124,8 @@ typedef struct {
     uct_shm_lane_t **readers; /* by slot */
     unsigned num_readers;
     unsigned num_abandoned; /* slots that we closed and their senders have not */
+    ucs_list_t domain_link;
+    uct_shm_known_region_t *known_regions; /* made by the first copy with a key */
 } uct_shm_iface_t;
 
 UCS_INLINE uct_shm_iface_t *uct_shm_lane_iface(const uct_shm_lane_t *lane)
@@ -170,6 +191,16 @@ void uct_shm_lane_stop(uct_shm_lane_t *lane);
 bool uct_shm_lane_is_in_use(const uct_shm_lane_t *lane);
 void uct_shm_lane_free(uct_shm_lane_t *lane);
 void uct_shm_sweep_abandoned(uct_shm_iface_t *iface);
+
+/* region.c */
+ucs_status_t uct_shm_mem_reg(uct_domain_t *domain, void *address, size_t length, unsigned access,
+                             uct_mem_t **mem_p);
+void uct_shm_mem_dereg(uct_domain_t *base, uct_mem_t *mem);
+/* Between these two, the iface's inbox shows when a region of its domain ends. */
+void uct_shm_regions_publish(uct_shm_iface_t *iface);
+void uct_shm_regions_withdraw(uct_shm_iface_t *iface);
+/* Whether the peer still has a region under this key that allows the copy. */
+bool uct_shm_region_allows(uct_shm_lane_t *lane, bool is_put, const uct_rma_t *rma);
 
 /* cma.c */
 ucs_status_t uct_shm_get(uct_lane_t *base, const uct_rma_t *rma, uct_completion_t *comp);
