@@ -76,7 +76,8 @@ typedef struct {
 
 enum {
     UCP_WIRE_AM_REPLY = UCS_BIT(0),
-    UCP_WIRE_AM_RNDV  = UCS_BIT(1)
+    UCP_WIRE_AM_RNDV  = UCS_BIT(1),
+    UCP_WIRE_AM_FETCH = UCS_BIT(2) /* with RNDV: the handler is to get the data, not the offer */
 };
 
 typedef struct {
