@@ -18,10 +18,13 @@ from rows import ROWS, SETTINGS, Row
 
 HERE = Path(__file__).resolve().parent
 NEAR_FLOOR = 1.1  # a row this close to its floor has met its target, whatever the peers do
+MOVED = 2  # a line's time changing by this factor spoils a round
+TRIES = 4
 PML_UCX = "--mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any"
 HPCC_INPUT = "HPLinpack input HPL.out 8 1 1500 1 64 0 1 1 2 16.0 1 2 1 4 1 2 1 1 1 1 1 1 2 64 0 0 1 8 # 0 256 0 64"
 
 Command = tuple[list[str], dict[str, str]]
+Run = tuple[str, Command, str]  # a contender's name, its command and its case
 Times = dict[str, list[float]]
 
 
@@ -99,6 +102,27 @@ class Bench:
         except (LookupError, ValueError, OSError):
             return None
 
+    def placement(self) -> float:
+        """The time that a cache line takes between the two CPUs just now."""
+        command = [self.build("gcc", "floor.c", "floor"), "placement", "8"]
+        return float(subprocess.run(command, text=True, capture_output=True, check=True).stdout)
+
+    def time_round(self, row: Row, runs: list[Run]) -> dict[str, float | None]:
+        """Starts again if the host moves the CPUs nearer or further, which can triple any time."""
+        costs: dict[str, float | None] = {}
+        for tries_left in reversed(range(1 if row.most_rounds == 1 else TRIES)):
+            distances = [self.placement()]
+            for name, command, case in runs:
+                costs[name] = self.measure(row, command, case)
+                if costs[name] is None and name != "ours":  # stock UCX sometimes hangs at exit
+                    costs[name] = self.measure(row, command, case)
+                distances.append(self.placement())
+                if tries_left and None not in costs.values() and max(distances) > MOVED * min(distances):
+                    break
+            else:
+                break
+        return costs
+
     def time_row(self, row: Row) -> Times:
         """Each contender's costs, one per round. One that fails twice running is left out."""
         is_mpi = row.group in ("mpi", "hpcc", "netpipe")
@@ -108,12 +132,8 @@ class Bench:
             runs.append(("floor", ([self.build("gcc", "floor.c", "floor")], {}), row.floor))
         times: Times = {name: [] for name, _, _ in runs}
         for turn in range(min(self.rounds, row.most_rounds)):
-            for name, command, case in runs[::-1] if turn % 2 else runs:
-                if name not in times:
-                    continue
-                cost = self.measure(row, command, case)
-                if cost is None and name != "ours":  # stock UCX sometimes hangs at exit
-                    cost = self.measure(row, command, case)
+            left = [run for run in runs if run[0] in times]
+            for name, cost in self.time_round(row, left[::-1] if turn % 2 else left).items():
                 if cost is None:
                     print(f"{name} failed in {row.name}", flush=True)
                     del times[name]
