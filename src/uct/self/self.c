@@ -49,6 +49,34 @@ static void uct_self_lane_wait(uct_self_lane_t *lane)
     uct_poller_activate(&iface->super.poller);
 }
 
+UCS_INLINE void uct_self_enqueue(uct_lane_t *lane, uct_self_message_t *queued, uint8_t id,
+                                 size_t length)
+{
+    uct_self_iface_t *iface = uct_self_lane_iface(lane);
+
+    queued->lane   = (uct_self_lane_t *)lane;
+    queued->id     = id;
+    queued->length = (uint32_t)length;
+    ucs_list_add_tail(&iface->queue, &queued->link);
+    iface->num_queued++;
+    uct_poller_activate(&iface->super.poller);
+}
+
+static bool uct_self_inject(uct_lane_t *lane, uint8_t id, uint64_t header, const void *payload,
+                            size_t length)
+{
+    uct_self_iface_t *iface = uct_self_lane_iface(lane);
+
+    if (iface->num_queued == UCT_SELF_MAX_QUEUED || ucs_mpool_is_empty(&iface->messages)) {
+        return false;
+    }
+    uct_self_message_t *queued = ucs_mpool_take(&iface->messages);
+    uct_self_enqueue(lane, queued, id, sizeof(header) + length);
+    memcpy(queued->data, &header, sizeof(header));
+    ucs_copy(queued->data + sizeof(header), payload, length);
+    return true;
+}
+
 static ucs_status_t uct_self_send(uct_lane_t *base, const uct_message_t *message,
                                   uct_completion_t *comp)
 {
@@ -63,12 +91,7 @@ static ucs_status_t uct_self_send(uct_lane_t *base, const uct_message_t *message
     if (queued == NULL) {
         return UCS_ERR_NO_MEMORY;
     }
-    queued->lane   = lane;
-    queued->id     = message->id;
-    queued->length = (uint32_t)uct_message_write(message, queued->data);
-    ucs_list_add_tail(&iface->queue, &queued->link);
-    iface->num_queued++;
-    uct_poller_activate(&iface->super.poller);
+    uct_self_enqueue(base, queued, message->id, uct_message_write(message, queued->data));
     return UCS_OK;
 }
 
@@ -154,9 +177,11 @@ static ucs_status_t uct_self_lane_open(uct_iface_t *iface, const uct_peer_t *pee
         return UCS_ERR_NO_MEMORY;
     }
     uct_lane_init(&lane->super, iface, &key);
-    lane->super.max_message    = UCT_SELF_MAX_MESSAGE;
-    lane->super.max_rma        = SIZE_MAX;
-    lane->super.caps           = UCT_LANE_CAP_GET | UCT_LANE_CAP_PUT;
+    lane->super.max_message = UCT_SELF_MAX_MESSAGE;
+    /* The caller of an inject does not wake its own worker. */
+    lane->super.max_inject = iface->worker->wakeup ? 0 : UCT_SELF_MAX_MESSAGE - sizeof(uint64_t);
+    lane->super.max_rma    = SIZE_MAX;
+    lane->super.caps       = UCT_LANE_CAP_GET | UCT_LANE_CAP_PUT;
     lane->super.peer_domain_id = iface->domain->id;
     ucs_list_add_tail(&((uct_self_iface_t *)iface)->lanes, &lane->link);
     *lane_p = &lane->super;
@@ -246,6 +271,7 @@ const uct_transport_t uct_self_transport = {
     .lane_open    = uct_self_lane_open,
     .lane_close   = uct_self_lane_close,
     .send         = uct_self_send,
+    .inject       = uct_self_inject,
     .get          = uct_self_get,
     .put          = uct_self_put,
 };
