@@ -4,7 +4,7 @@
 
 /* Chunks start small, since each new page costs a fault at start-up, and then double. */
 #define UCS_MPOOL_FIRST_CHUNK (4 * UCS_KIB)
-#define UCS_MPOOL_MAX_CHUNK   (256 * UCS_KIB)
+#define UCS_MPOOL_MAX_CHUNK   (64 * UCS_KIB)
 
 typedef struct ucs_mpool_chunk {
     struct ucs_mpool_chunk *next;
