@@ -36,12 +36,39 @@ static bool uct_shm_rx_jump(uct_shm_lane_t *lane, size_t line)
     return true;
 }
 
+UCS_INLINE void uct_shm_rx_publish_place(const uct_shm_lane_t *lane)
+{
+    ptrdiff_t offset = lane->rx.place - (char *)uct_shm_lane_iface(lane)->inbox;
+
+    __atomic_store_n(&lane->rx.slot->consumed, (uint32_t)offset, __ATOMIC_RELEASE);
+}
+
+static bool uct_shm_rx_long(uct_shm_lane_t *lane, size_t length)
+{
+    char *body            = lane->rx.place + sizeof(uint64_t);
+    uct_shm_long_t prefix = *(volatile uct_shm_long_t *)body;
+
+    if (prefix.id >= UCT_MESSAGE_IDS || prefix.start > length) {
+        return false;
+    }
+    lane->rx.place += uct_shm_record_size(length);
+    lane->super.iface->worker->handlers[prefix.id](&lane->super, body + prefix.start,
+                                                   length - prefix.start);
+    /* A batch of these could span the ring, and the sender would stand still. */
+    uct_shm_rx_publish_place(lane);
+    return true;
+}
+
 static UCS_NOINLINE void uct_shm_rx_special(uct_shm_lane_t *lane, uint8_t id, size_t length)
 {
-    if (id == UCT_SHM_RECORD_HELP && lane->rx.place + UCT_SHM_LINE < lane->rx.end) {
+    bool fits = lane->rx.place + uct_shm_record_size(length) < lane->rx.end;
+
+    if (id == UCT_SHM_RECORD_HELP && fits) {
         lane->rx.place += UCT_SHM_LINE;
         uct_shm_cma_help(lane);
-    } else if (id != UCT_SHM_RECORD_JUMP || !uct_shm_rx_jump(lane, length)) {
+    } else if (id == UCT_SHM_RECORD_LONG
+                   ? !fits || !uct_shm_rx_long(lane, length)
+                   : id != UCT_SHM_RECORD_JUMP || !uct_shm_rx_jump(lane, length)) {
         ucs_error("a peer on this host wrote a damaged record (id %u, length %zu) to shared "
                   "memory: look for a stray write in that process",
                   id, length);
@@ -54,13 +81,6 @@ static UCS_NOINLINE void uct_shm_rx_offer_room(uct_shm_lane_t *lane)
     if (__atomic_exchange_n(&lane->rx.slot->wants_room, 0, __ATOMIC_SEQ_CST)) {
         uct_shm_wake_peer(lane);
     }
-}
-
-UCS_INLINE void uct_shm_rx_publish_place(const uct_shm_lane_t *lane)
-{
-    ptrdiff_t offset = lane->rx.place - (char *)uct_shm_lane_iface(lane)->inbox;
-
-    __atomic_store_n(&lane->rx.slot->consumed, (uint32_t)offset, __ATOMIC_RELEASE);
 }
 
 static unsigned uct_shm_rx_drain(uct_shm_lane_t *lane)
@@ -81,10 +101,6 @@ static unsigned uct_shm_rx_drain(uct_shm_lane_t *lane)
         if (ucs_likely((uint8_t)word < UCT_MESSAGE_IDS && next < lane->rx.end)) {
             lane->rx.place = next;
             handlers[(uint8_t)word](&lane->super, record + sizeof(word), length);
-            /* A batch of long records could span the ring, and the sender would stand still. */
-            if (length > 4 * UCS_KIB) {
-                uct_shm_rx_publish_place(lane);
-            }
         } else {
             uct_shm_rx_special(lane, (uint8_t)word, length);
         }
@@ -225,9 +241,16 @@ UCS_INLINE bool uct_shm_has_chores(const uct_shm_iface_t *iface)
 
 static UCS_NOINLINE unsigned uct_shm_progress_from(uct_shm_iface_t *iface, unsigned first)
 {
-    /* A message is often answered: the answer's line can travel while this one is handled. */
-    ucs_prefetch_to_write(iface->hot[first]->tx.place);
-    unsigned count = uct_shm_rx_drain(iface->hot[first]);
+    uct_shm_lane_t *lane = iface->hot[first];
+    const char *answer   = lane->tx.place;
+
+    /* A message is often answered: the answer's line can travel while this one is handled. A peer
+     * that is near has polled it back by then, so ask again. */
+    ucs_prefetch_to_write(answer);
+    unsigned count = uct_shm_rx_drain(lane);
+    if (lane->tx.place == answer) {
+        ucs_prefetch_to_write(answer);
+    }
 
     for (unsigned i = first + 1; i < iface->num_hot; i++) {
         if (uct_shm_lane_has_record(iface->hot[i])) {

@@ -10,6 +10,10 @@
 /* A large ring goes to a lane that stays busy, not to each one of a passing all-to-all. */
 #define UCT_SHM_GROW_AFTER (256 * UCS_KIB)
 
+/* By this size memcpy is a string copy, which is fastest between equal places in two lines. */
+#define UCT_SHM_LONG_MESSAGE (3 * UCS_KIB)
+#define UCT_SHM_LONG_EXTRA   (sizeof(uct_shm_long_t) + UCT_SHM_LINE - 1)
+
 /* What an inject's payload has of the first line. */
 #define UCT_SHM_FIRST_LINE (UCT_SHM_LINE - 2 * sizeof(uint64_t))
 
@@ -179,9 +183,48 @@ UCS_INLINE bool uct_shm_tx_commit_long(uct_shm_lane_t *lane, uint8_t id, size_t 
     return true;
 }
 
+static size_t uct_shm_tx_most_needed(const uct_message_t *message)
+{
+    return message->header_length + message->length +
+           (message->length < UCT_SHM_LONG_MESSAGE ? 0 : UCT_SHM_LONG_EXTRA);
+}
+
+static bool uct_shm_tx_write(uct_shm_lane_t *lane, const uct_message_t *message)
+{
+    size_t length = uct_shm_tx_most_needed(message);
+
+    if (!uct_shm_tx_reserve(lane, length)) {
+        return false;
+    }
+    char *body = lane->tx.place + sizeof(uint64_t);
+    uct_shm_tx_claim_lines(lane, UCT_SHM_LINE, length);
+    if (message->length < UCT_SHM_LONG_MESSAGE) {
+        return uct_shm_tx_commit_long(lane, message->id, uct_message_write(message, body));
+    }
+    uintptr_t source      = message->pack == NULL ? (uintptr_t)message->payload : 0;
+    uintptr_t earliest    = (uintptr_t)body + sizeof(uct_shm_long_t) + message->header_length;
+    uct_shm_long_t prefix = {message->id, sizeof(prefix) + (source - earliest) % UCT_SHM_LINE};
+    char *payload         = body + prefix.start + message->header_length;
+    length                = message->length;
+    if (message->pack != NULL) {
+        length = message->pack(payload, length, (void *)message->payload);
+    } else {
+        memcpy(payload, message->payload, length);
+    }
+    /* Last, since the receiver polls their line. */
+    ucs_copy_short(body + prefix.start, message->header, message->header_length);
+    memcpy(body, &prefix, sizeof(prefix));
+    length += (size_t)(payload - body);
+    return uct_shm_tx_commit_long(lane, UCT_SHM_RECORD_LONG, length);
+}
+
 static UCS_NOINLINE bool uct_shm_inject_long(uct_shm_lane_t *lane, uint8_t id, uint64_t header,
                                              const char *payload, size_t length)
 {
+    if (length >= UCT_SHM_LONG_MESSAGE) {
+        return uct_shm_tx_write(lane,
+                                &(uct_message_t){id, 0, sizeof(header), &header, payload, length});
+    }
     if (!uct_shm_tx_reserve(lane, sizeof(header) + length)) {
         return false;
     }
@@ -214,15 +257,12 @@ bool uct_shm_inject(uct_lane_t *base, uint8_t id, uint64_t header, const void *p
 ucs_status_t uct_shm_send(uct_lane_t *base, const uct_message_t *message, uct_completion_t *comp)
 {
     uct_shm_lane_t *lane = (uct_shm_lane_t *)base;
-    size_t length        = message->header_length + message->length;
 
-    if (!uct_shm_tx_reserve(lane, length)) {
-        lane->tx.wanted = ucs_max(lane->tx.wanted, (uint32_t)uct_shm_record_size(length));
-        uct_shm_lane_wait(lane);
-        return UCS_ERR_NO_RESOURCE;
+    if (uct_shm_tx_write(lane, message)) {
+        return UCS_OK;
     }
-    uct_shm_tx_claim_lines(lane, UCT_SHM_LINE, length);
-    length = uct_message_write(message, lane->tx.place + sizeof(uint64_t));
-    uct_shm_tx_commit_long(lane, message->id, length);
-    return UCS_OK;
+    lane->tx.wanted =
+        ucs_max(lane->tx.wanted, (uint32_t)uct_shm_record_size(uct_shm_tx_most_needed(message)));
+    uct_shm_lane_wait(lane);
+    return UCS_ERR_NO_RESOURCE;
 }

@@ -18,8 +18,14 @@
 /* Record ids beyond those of messages. */
 enum {
     UCT_SHM_RECORD_JUMP = UCT_MESSAGE_IDS, /* go on at the line that the length field gives */
-    UCT_SHM_RECORD_HELP                    /* the slot has a job */
+    UCT_SHM_RECORD_HELP,                   /* the slot has a job */
+    UCT_SHM_RECORD_LONG                    /* uct_shm_long_t, unused bytes, a message */
 };
+
+typedef struct {
+    uint8_t id;
+    uint8_t start; /* of the message, counted from here */
+} uct_shm_long_t;
 
 typedef struct {
     uct_domain_t super;
