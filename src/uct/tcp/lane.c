@@ -14,7 +14,9 @@
 #define UCT_TCP_IMPATIENT_CONNECT (1200 * UCS_MSEC) /* allows for one lost SYN */
 #define UCT_TCP_GREETING_TIME     (10 * UCS_SEC)
 #define UCT_TCP_KEEP_COUNT        5
-#define UCT_TCP_ACCEPT_BATCH      16
+#define UCT_TCP_KEEP_MARGIN \
+    (2 * UCT_TCP_CHECK_PERIOD) /* a check that comes late is still in time */
+#define UCT_TCP_ACCEPT_BATCH 16
 
 static uct_tcp_socket_t *uct_tcp_socket_wrap(int fd)
 {
@@ -397,13 +399,15 @@ void uct_tcp_lane_check(uct_tcp_lane_t *lane, ucs_time_t now)
         }
         return;
     }
-    /* Keepalive rests while data is unacknowledged, and TCP_USER_TIMEOUT would also end a peer
-     * that merely computes with a full buffer. */
+    /* The kernel's keepalive runs late, and rests while data is unacknowledged. TCP_USER_TIMEOUT
+     * would also end a peer that merely computes with a full buffer. */
     int limit = uct_tcp_lane_keep_alive(lane);
     if (lane->super.watched && limit > 0 &&
         getsockopt(lane->main->fd, IPPROTO_TCP, TCP_INFO, &info, &size) == 0 &&
         (info.tcpi_retransmits > 1 || info.tcpi_probes > 1) &&
-        info.tcpi_last_ack_recv / 1000 >= (unsigned)limit) {
+        ucs_min(info.tcpi_last_ack_recv, info.tcpi_last_data_recv) * UCS_MSEC +
+                UCT_TCP_KEEP_MARGIN >=
+            limit * UCS_SEC) {
         uct_tcp_lane_break_errno(lane, ETIMEDOUT);
     }
 }

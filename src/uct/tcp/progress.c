@@ -5,14 +5,13 @@
 #include <stdlib.h>
 #include <sys/epoll.h>
 
-#define UCT_TCP_EVENTS       16
-#define UCT_TCP_HOT_STREAK   4  /* arrivals in a row that make a lane hot */
-#define UCT_TCP_EPOLL_EVERY  32 /* calls, beside a hot lane */
-#define UCT_TCP_IDLE_POLLS   4096
-#define UCT_TCP_FIRST_TICK   (10 * UCS_USEC)
-#define UCT_TCP_LANES_TICK   (50 * UCS_USEC) /* the most that a quiet peer's message is delayed */
-#define UCT_TCP_LISTEN_TICK  (500 * UCS_USEC)
-#define UCT_TCP_CHECK_PERIOD (250 * UCS_MSEC)
+#define UCT_TCP_EVENTS      16
+#define UCT_TCP_HOT_STREAK  4  /* arrivals in a row that make a lane hot */
+#define UCT_TCP_EPOLL_EVERY 32 /* calls, beside a hot lane */
+#define UCT_TCP_IDLE_POLLS  4096
+#define UCT_TCP_FIRST_TICK  (10 * UCS_USEC)
+#define UCT_TCP_LANES_TICK  (50 * UCS_USEC) /* the most that a quiet peer's message is delayed */
+#define UCT_TCP_LISTEN_TICK (500 * UCS_USEC)
 
 void uct_tcp_free_closed_sockets(uct_tcp_iface_t *iface)
 {
@@ -205,7 +204,7 @@ ucs_status_t uct_tcp_arm(uct_poller_t *poller, ucs_time_t *deadline)
             *deadline = ucs_min(*deadline, ucs_time_now() + UCS_MSEC);
         } else if (!lane->stopped && !ucs_sockaddr_is_loopback(&lane->peer) &&
                    (lane->super.watched || !lane->has_keepalive)) {
-            *deadline = ucs_min(*deadline, iface->next_check + 3 * UCT_TCP_CHECK_PERIOD);
+            *deadline = ucs_min(*deadline, iface->next_check);
         }
     }
     return UCS_OK;
