@@ -8,8 +8,6 @@
 #include <stdlib.h>
 #include <sys/epoll.h>
 
-#define UCP_CM_CONNECT_TIMEOUT (30 * UCS_SEC)
-
 static void ucp_client_fail(ucp_handshake_t *client, ucs_status_t status, const char *why)
 {
     char text[UCS_SOCKADDR_TEXT];
@@ -50,7 +48,7 @@ static void ucp_client_on_address(ucp_cm_socket_t *socket, bool is_late)
     if (status != UCS_OK) {
         ucp_client_fail(client, status, "its address did not arrive whole");
     } else {
-        ucp_cm_socket_await(socket, EPOLLIN, 0, ucp_client_on_end);
+        ucp_cm_socket_await(socket, EPOLLIN, UCP_CM_FOREVER, ucp_client_on_end);
         ucp_ep_open(client->conn->ep);
     }
 }
@@ -69,6 +67,9 @@ static void ucp_client_on_reply(ucp_cm_socket_t *socket, bool is_late)
     } else if (reply->magic != UCP_CM_MAGIC || reply->version != UCP_WIRE_VERSION ||
                reply->length > sizeof(ucp_seal_t) + UCP_MAX_ADDRESS) {
         ucp_client_fail(client, UCS_ERR_UNREACHABLE, "it does not run this Laneway release");
+    } else if (reply->status == UCS_ERR_EXCEEDS_LIMIT) {
+        ucp_client_fail(client, UCS_ERR_EXCEEDS_LIMIT,
+                        "too many clients are waiting there: try again later");
     } else if (reply->status != UCS_OK) {
         ucp_client_fail(client, UCS_ERR_REJECTED, "it rejected the request");
     } else if ((client->address = calloc(1, sizeof(ucp_seal_t) + UCP_MAX_ADDRESS)) == NULL) {
@@ -97,7 +98,7 @@ static void ucp_client_on_connected(ucp_cm_socket_t *socket, bool is_late)
     if (error != 0) {
         ucp_client_refused(client, error);
     } else if (!ucs_socket_send_all(socket->fd, &client->hello, sizeof(client->hello)) ||
-               !ucp_cm_socket_await(socket, EPOLLIN, 0, ucp_client_on_reply)) {
+               !ucp_cm_socket_await(socket, EPOLLIN, UCP_CM_FOREVER, ucp_client_on_reply)) {
         ucp_client_refused(client, errno);
     }
 }

@@ -10,7 +10,11 @@ BEGIN_C_DECLS
 
 #define UCP_CM_OPTIONS(X) \
     X(flag, reuse_address, "TCP_CM_REUSEADDR CM_REUSEADDR", "y", \
-      "Let a listener take a port that was in use a moment ago.")
+      "Let a listener take a port that was in use a moment ago.") \
+    X(uint, max_pending, "LANEWAY_MAX_PENDING_CLIENTS", "16384", \
+      "Connection requests that a worker's listeners may have announced, with no accept or " \
+      "reject " \
+      "yet. Further clients fail with UCS_ERR_EXCEEDS_LIMIT.")
 
 UCS_OPTIONS_DECLARE(ucp_cm, UCP_CM_OPTIONS);
 

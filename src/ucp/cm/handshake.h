@@ -21,6 +21,14 @@ typedef struct {
     uint16_t length;
 } UCP_WIRE ucp_cm_reply_t;
 
+typedef enum {
+    UCP_CM_FOREVER,
+    UCP_CM_GRACE_PERIOD,
+    UCP_CM_CONNECT_TIMEOUT,
+    UCP_CM_HELLO_TIMEOUT,
+    UCP_CM_TIMEOUTS
+} ucp_cm_timeout_t;
+
 typedef struct ucp_cm_socket ucp_cm_socket_t;
 
 /* `on_event` may free its socket and no other: it runs for readiness, and at the deadline. */
@@ -37,8 +45,14 @@ typedef struct ucp_cm {
     uct_poller_t poller;
     ucp_worker_t *worker;
     int epoll_fd;
-    ucs_list_t sockets; /* those that are open or have a deadline */
+    ucs_list_t sockets[UCP_CM_TIMEOUTS]; /* the open ones; each list is in order of deadline */
     ucs_list_t closed;
+
+    /* Requests in the caller's hands. Any thread may answer one, on any worker, so they have a lock
+     * of their own, under which no other is taken. */
+    ucs_lock_t lent_lock;
+    ucs_list_t lent;
+    size_t num_lent;
 } ucp_cm_t;
 
 typedef struct ucp_conn_request {
@@ -59,8 +73,14 @@ void *ucp_cm_socket_create(ucp_worker_t *worker, size_t size, int fd);
 void ucp_cm_socket_destroy(ucp_cm_socket_t *socket);
 void ucp_cm_socket_close(ucp_cm_socket_t *socket);
 
-/* A `timeout` of 0 is none. Returns false if the system refuses. */
-bool ucp_cm_socket_await(ucp_cm_socket_t *socket, uint32_t events, ucs_time_t timeout,
+/* Takes the socket out of its worker's progress, unless `limit` others are out already. */
+bool ucp_cm_socket_lend(ucp_cm_socket_t *socket, size_t limit);
+
+/* Gives a lent socket to `worker`. With NULL, or on failure, it is destroyed. */
+bool ucp_cm_socket_take(ucp_cm_socket_t *socket, ucp_worker_t *worker);
+
+/* Returns false if the system refuses. */
+bool ucp_cm_socket_await(ucp_cm_socket_t *socket, uint32_t events, ucp_cm_timeout_t timeout,
                          void (*on_event)(ucp_cm_socket_t *, bool));
 
 ucs_status_t ucp_cm_read_sockaddr(const ucs_sock_addr_t *given, ucs_sockaddr_t *address);

@@ -7,10 +7,8 @@
 #include <stdlib.h>
 #include <sys/epoll.h>
 
-#define UCP_CM_HELLO_TIMEOUT (60 * UCS_SEC)
 /* A client that sends and leaves at once may hang up before its lane has been noticed. The wait
  * for it comes in rounds, since time in which the worker was not progressed does not count. */
-#define UCP_CM_GRACE_PERIOD (10 * UCS_MSEC)
 #define UCP_CM_GRACE_ROUNDS 10
 
 typedef struct ucp_listener {
@@ -18,6 +16,7 @@ typedef struct ucp_listener {
     ucs_sockaddr_t address;
     ucp_listener_accept_handler_t accept_handler;
     ucp_listener_conn_handler_t conn_handler;
+    size_t max_pending;
 } ucp_listener_t;
 
 static bool ucp_server_reply(ucp_handshake_t *request, ucs_status_t status, const void *address,
@@ -48,27 +47,13 @@ static void ucp_server_on_hang_up(ucp_cm_socket_t *socket, bool is_late)
     }
 }
 
-/* The request may be accepted on a worker other than its listener's. */
-static ucp_handshake_t *ucp_server_move(ucp_handshake_t *request, ucp_worker_t *worker)
-{
-    UCP_WORKER_GUARD(request->socket.cm->worker);
-    ucp_handshake_t *moved = ucp_cm_socket_create(worker, sizeof(*moved), request->socket.fd);
-    if (moved != NULL) {
-        moved->remote = request->remote;
-        moved->hello  = request->hello;
-    }
-    request->socket.fd = -1;
-    ucp_cm_socket_destroy(&request->socket);
-    return moved;
-}
-
+/* `worker` need not be the listener's. */
 ucs_status_t ucp_cm_accept(ucp_worker_t *worker, ucp_conn_request_h request, ucp_ep_t **ep_p)
 {
     ucp_address_t *address;
     size_t length;
 
-    if (request->socket.cm->worker != worker &&
-        (request = ucp_server_move(request, worker)) == NULL) {
+    if (!ucp_cm_socket_take(&request->socket, worker)) {
         return UCS_ERR_NO_MEMORY;
     }
     ucs_status_t status = UCS_ERR_UNSUPPORTED;
@@ -84,7 +69,7 @@ ucs_status_t ucp_cm_accept(ucp_worker_t *worker, ucp_conn_request_h request, ucp
     status = ucp_handshake_attach(request, worker, ep_p);
     if (status == UCS_OK &&
         !(ucp_server_reply(request, UCS_OK, address, length) &&
-          ucp_cm_socket_await(&request->socket, EPOLLIN, 0, ucp_server_on_hang_up))) {
+          ucp_cm_socket_await(&request->socket, EPOLLIN, UCP_CM_FOREVER, ucp_server_on_hang_up))) {
         ucp_conn_abort(request->conn, UCS_ERR_CONNECTION_RESET);
     }
     free(address);
@@ -99,8 +84,13 @@ static void ucp_server_announce(ucp_handshake_t *request)
     ucp_ep_t *ep;
 
     request->listener = NULL;
-    ucp_cm_socket_await(&request->socket, 0, 0, NULL);
-    if (listener->conn_handler.cb != NULL) {
+    if (!ucp_cm_socket_lend(&request->socket, listener->max_pending)) {
+        ucs_warn_once("%zu connection requests are unanswered, so further clients are turned away: "
+                      "accept or reject them sooner, or raise UCX_LANEWAY_MAX_PENDING_CLIENTS",
+                      listener->max_pending);
+        ucp_server_reply(request, UCS_ERR_EXCEEDS_LIMIT, NULL, 0);
+        ucp_cm_socket_destroy(&request->socket);
+    } else if (listener->conn_handler.cb != NULL) {
         listener->conn_handler.cb(request, listener->conn_handler.arg);
     } else if (ucp_ep_create(listener->socket.cm->worker, &params, &ep) == UCS_OK) {
         listener->accept_handler.cb(ep, listener->accept_handler.arg);
@@ -181,13 +171,14 @@ ucs_status_t ucp_listener_create(ucp_worker_h worker, const ucp_listener_params_
     if (listener == NULL) {
         return UCS_ERR_NO_MEMORY;
     }
-    listener->address = address;
+    listener->address     = address;
+    listener->max_pending = config.max_pending;
     if (accepts) {
         listener->accept_handler = params->accept_handler;
     } else {
         listener->conn_handler = params->conn_handler;
     }
-    if (!ucp_cm_socket_await(&listener->socket, EPOLLIN, 0, ucp_listener_on_client)) {
+    if (!ucp_cm_socket_await(&listener->socket, EPOLLIN, UCP_CM_FOREVER, ucp_listener_on_client)) {
         ucp_cm_socket_destroy(&listener->socket);
         return UCS_ERR_NO_RESOURCE;
     }
@@ -200,9 +191,9 @@ void ucp_listener_destroy(ucp_listener_h listener)
     ucp_cm_t *cm = listener->socket.cm;
 
     UCP_WORKER_GUARD(cm->worker);
-    ucs_list_for_each(ucp_cm_socket_t, socket, &cm->sockets, link) {
+    ucs_list_for_each(ucp_cm_socket_t, socket, &cm->sockets[UCP_CM_HELLO_TIMEOUT], link) {
         ucp_handshake_t *request = ucs_container_of(socket, ucp_handshake_t, socket);
-        if (socket->on_event == ucp_server_on_hello && request->listener == listener) {
+        if (request->listener == listener) {
             ucp_server_reject(request);
         }
     }
@@ -219,8 +210,8 @@ ucs_status_t ucp_listener_query(ucp_listener_h listener, ucp_listener_attr_t *at
 
 ucs_status_t ucp_listener_reject(ucp_listener_h listener, ucp_conn_request_h conn_request)
 {
-    UCP_WORKER_GUARD(conn_request->socket.cm->worker);
-    ucp_server_reject(conn_request);
+    ucp_server_reply(conn_request, UCS_ERR_REJECTED, NULL, 0);
+    ucp_cm_socket_take(&conn_request->socket, NULL);
     return UCS_OK;
 }
 

@@ -17,12 +17,27 @@ static ucp_cm_socket_t *ucp_cm_next_due(const ucp_cm_t *cm)
 {
     ucp_cm_socket_t *next = NULL;
 
-    ucs_list_for_each(ucp_cm_socket_t, socket, &cm->sockets, link) {
-        if (socket->deadline != 0 && (next == NULL || socket->deadline < next->deadline)) {
-            next = socket;
+    for (unsigned i = UCP_CM_FOREVER + 1; i < UCP_CM_TIMEOUTS; i++) {
+        ucp_cm_socket_t *first = ucs_list_first(&cm->sockets[i], ucp_cm_socket_t, link);
+        if (!ucs_list_is_empty(&cm->sockets[i]) &&
+            (next == NULL || first->deadline < next->deadline)) {
+            next = first;
         }
     }
     return next;
+}
+
+static void ucp_cm_socket_set_timeout(ucp_cm_socket_t *socket, ucp_cm_timeout_t timeout)
+{
+    static const ucs_time_t times[UCP_CM_TIMEOUTS] = {
+        [UCP_CM_GRACE_PERIOD]    = 10 * UCS_MSEC,
+        [UCP_CM_CONNECT_TIMEOUT] = 30 * UCS_SEC,
+        [UCP_CM_HELLO_TIMEOUT]   = 60 * UCS_SEC,
+    };
+
+    socket->deadline = ucs_time_now() + times[timeout];
+    ucs_list_del(&socket->link);
+    ucs_list_add_tail(&socket->cm->sockets[timeout], &socket->link);
 }
 
 /* Events come one at a time, since a callback may destroy any other socket. */
@@ -39,11 +54,11 @@ static unsigned ucp_cm_tick(uct_poller_t *poller, ucs_time_t now)
     }
     while (count < UCP_CM_MAX_EVENTS && (socket = ucp_cm_next_due(cm)) != NULL &&
            socket->deadline <= now) {
-        socket->deadline = 0;
+        ucp_cm_socket_set_timeout(socket, UCP_CM_FOREVER);
         socket->on_event(socket, true);
         count++;
     }
-    if (!ucs_list_is_empty(&cm->sockets)) {
+    if (!ucs_list_is_empty(&cm->sockets[UCP_CM_FOREVER]) || ucp_cm_next_due(cm) != NULL) {
         uct_poller_schedule(poller, now + (count > 0 ? 0 : UCP_CM_POLL_PERIOD));
     }
     return count;
@@ -83,7 +98,10 @@ static ucp_cm_t *ucp_cm_get(ucp_worker_t *worker)
         close(cm->epoll_fd);
     } else {
         cm->worker = worker;
-        ucs_list_init(&cm->sockets);
+        for (unsigned i = 0; i < UCP_CM_TIMEOUTS; i++) {
+            ucs_list_init(&cm->sockets[i]);
+        }
+        ucs_list_init(&cm->lent);
         ucs_list_init(&cm->closed);
         uct_poller_add(&worker->uct, &cm->poller, &ops);
         worker->cm = cm;
@@ -104,15 +122,49 @@ void *ucp_cm_socket_create(ucp_worker_t *worker, size_t size, int fd)
     }
     socket->cm = cm;
     socket->fd = fd;
-    ucs_list_add_tail(&cm->sockets, &socket->link);
+    ucs_list_add_tail(&cm->sockets[UCP_CM_FOREVER], &socket->link);
     return socket;
 }
 
-bool ucp_cm_socket_await(ucp_cm_socket_t *socket, uint32_t events, ucs_time_t timeout,
+bool ucp_cm_socket_lend(ucp_cm_socket_t *socket, size_t limit)
+{
+    ucp_cm_t *cm = socket->cm;
+
+    ucs_epoll_change(cm->epoll_fd, socket->fd, &socket->events, 0, socket);
+    ucs_lock(&cm->lent_lock);
+    bool has_room = cm->num_lent < limit;
+    if (has_room) {
+        cm->num_lent++;
+        ucs_list_del(&socket->link);
+        ucs_list_add_tail(&cm->lent, &socket->link);
+    }
+    ucs_unlock(&cm->lent_lock);
+    return has_room;
+}
+
+bool ucp_cm_socket_take(ucp_cm_socket_t *socket, ucp_worker_t *worker)
+{
+    ucp_cm_t *lender = socket->cm;
+
+    ucs_lock(&lender->lent_lock);
+    lender->num_lent--;
+    ucs_list_del(&socket->link);
+    ucs_unlock(&lender->lent_lock);
+    socket->cm = worker != NULL ? ucp_cm_get(worker) : NULL;
+    if (socket->cm == NULL) {
+        ucs_socket_close(socket->fd);
+        free(socket);
+        return false;
+    }
+    ucs_list_add_tail(&socket->cm->sockets[UCP_CM_FOREVER], &socket->link);
+    return true;
+}
+
+bool ucp_cm_socket_await(ucp_cm_socket_t *socket, uint32_t events, ucp_cm_timeout_t timeout,
                          void (*on_event)(ucp_cm_socket_t *, bool))
 {
     socket->on_event = on_event;
-    socket->deadline = timeout == 0 ? 0 : ucs_time_now() + timeout;
+    ucp_cm_socket_set_timeout(socket, timeout);
     uct_poller_activate(&socket->cm->poller);
     ucp_worker_rouse(socket->cm->worker);
     return ucs_epoll_change(socket->cm->epoll_fd, socket->fd, &socket->events, events, socket);
@@ -143,8 +195,11 @@ void ucp_cm_destroy(ucp_worker_t *worker)
     if (cm == NULL) {
         return;
     }
-    ucs_list_for_each(ucp_cm_socket_t, socket, &cm->sockets, link) {
-        ucp_cm_socket_close(socket);
+    ucs_list_splice_tail(&cm->sockets[UCP_CM_FOREVER], &cm->lent);
+    for (unsigned i = 0; i < UCP_CM_TIMEOUTS; i++) {
+        ucs_list_for_each(ucp_cm_socket_t, socket, &cm->sockets[i], link) {
+            ucp_cm_socket_close(socket);
+        }
     }
     ucs_list_for_each(ucp_cm_socket_t, socket, &cm->closed, link) {
         free(socket);

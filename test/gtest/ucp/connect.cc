@@ -1,11 +1,14 @@
 // Clients and servers, worker addresses, and strangers on our ports.
 #include "api_test.h"
 
+#include <ucp/core/address.h>
 #include <ucs/net/socket.h>
+#include <ucs/sys/hashing.h>
 
 #include <unistd.h>
 
 #include <deque>
+#include <future>
 
 using namespace test;
 
@@ -72,6 +75,7 @@ protected:
         params.accept_handler = old_handler;
         params.conn_handler   = {[](ucp_conn_request_h request, void *self) {
                                    static_cast<ClientServer *>(self)->requests.push_back(request);
+                                   static_cast<ClientServer *>(self)->on_request();
                                },
                                  this};
         ucs_status_t status   = ucp_listener_create(receiver().worker, &params, &listener);
@@ -131,6 +135,7 @@ protected:
     ucs_sockaddr_t address  = loopback(AF_INET);
     ucp_listener_h listener = nullptr;
     std::deque<ucp_conn_request_h> requests;
+    std::function<void()> on_request = [] {};
 };
 
 UCP_INSTANTIATE(ClientServer, two_workers);
@@ -192,6 +197,76 @@ TEST_P(ClientServer, ManyClientsMayGoToAnotherWorker)
         converse(*clients.at(id), server);
     }
     ASSERT_OK(wait_all(sends));
+}
+
+// If it did, two workers that pass requests to each other could each hold the lock that the other
+// needs.
+TEST_P(ClientServer, AnsweringARequestDoesNotWaitForTheListenersWorker)
+{
+    options.thread_mode(UCS_THREAD_MODE_MULTI);
+    ASSERT_OK(listen());
+    Node other(receiver(), options);
+    Pause not_here(other);
+    Endpoint &accepted = dial(sender());
+    progress_until([&] { return requests.size() == 1; });
+    std::future<Endpoint *> server;
+    on_request = [&] {
+        server = std::async(std::launch::async, [&] {
+            ucp_listener_reject(listener, requests.back());
+            return &accept(other);
+        });
+        EXPECT_EQ(std::future_status::ready, server.wait_for(std::chrono::seconds(patience())));
+    };
+    EXPECT_EQ(UCS_ERR_REJECTED, await_error(dial(sender())));
+    Endpoint *moved = server.get();
+    other.paused    = false;
+    converse(accepted, *moved);
+}
+
+TEST_P(ClientServer, PastTheLimitOfUnansweredRequestsClientsAreTurnedAway)
+{
+    options.set("LANEWAY_MAX_PENDING_CLIENTS", "10");
+    auto crowd = [&] {
+        REQUIRE_OK(listen());
+        std::vector<Endpoint *> waiting;
+        while (waiting.size() < 10) {
+            waiting.push_back(&dial(sender()));
+            progress_until([&] { return requests.size() == waiting.size(); });
+        }
+        for (int i = 0; i < 20; i++) {
+            EXPECT_EQ(UCS_ERR_EXCEEDS_LIMIT, await_error(dial(sender())));
+        }
+        for (Endpoint *client : waiting) {
+            transfer(accept(receiver()), sender());
+            EXPECT_EQ(0, client->errors);
+        }
+        Endpoint &late = dial(sender());
+        converse(late, accept(receiver()));
+    };
+    EXPECT_EQ(0, run_in_child(crowd)); // the warning comes once in a process
+    EXPECT_LOGGED("raise UCX_LANEWAY_MAX_PENDING_CLIENTS");
+}
+
+TEST_P(ClientServer, AClientOfAnotherVersionIsToldAndASilentOneDroppedAfterAMinute)
+{
+    ASSERT_OK(listen());
+    Bytes hello = {'L', 'W', 'c', 'm', 2, 0}, reply(9); // as in handshake.h
+    hello.resize(22);
+    ucs_time_t start = ucs_time_now();
+    int silent = call_with(address, {}), newer = call_with(address, hello);
+    auto hear = [&](int fd) { return recv(fd, reply.data(), reply.size(), MSG_DONTWAIT); };
+    progress_until([&] { return hear(newer) > 0; });
+    EXPECT_EQ((Bytes{'L', 'W', 'c', 'm', 1, 0, uint8_t(UCS_ERR_REJECTED), 0, 0}), reply);
+    EXPECT_LOGGED("has wire version 2, not 1");
+
+    auto *poller = reinterpret_cast<uct_poller_t *>(receiver().worker->cm);
+    poller->ops.tick(poller, start + 59 * UCS_SEC);
+    EXPECT_EQ(-1, hear(silent));
+    poller->ops.tick(poller, ucs_time_now() + 61 * UCS_SEC);
+    progress_until([&] { return hear(silent) == 0; });
+    EXPECT_TRUE(requests.empty());
+    close(silent);
+    close(newer);
 }
 
 TEST_P(ClientServer, TheOldHandlerIsGivenAnEndpoint)
@@ -341,6 +416,30 @@ TEST_P(Address, EveryDamagedBitIsNoticed)
     EXPECT_EQ(UCS_ERR_INVALID_ADDR, try_connect({0x20})); // with nothing behind it to read
     EXPECT_LOGGED("stock UCX");
     transfer(ep(), receiver());
+}
+
+TEST_P(Address, OneOfAnotherVersionOrPastTheLimitIsRefused)
+{
+    auto resealed = [](Bytes bytes, uint16_t version) {
+        auto *seal          = reinterpret_cast<ucp_seal_t *>(bytes.data());
+        seal->version       = version;
+        seal->length        = bytes.size() - sizeof(*seal);
+        seal->body_checksum = ucs_checksum(seal + 1, seal->length);
+        seal->checksum      = ucs_checksum(seal, offsetof(ucp_seal_t, checksum));
+        return bytes;
+    };
+    Bytes address = receiver().address();
+    EXPECT_EQ(UCS_ERR_UNSUPPORTED, try_connect(resealed(address, 2)));
+    EXPECT_LOGGED("has wire version 2, and ours is 1");
+    address.resize(4097);
+    EXPECT_EQ(UCS_ERR_INVALID_ADDR, try_connect(resealed(address, UCP_WIRE_VERSION)));
+    EXPECT_LOGGED("damaged");
+
+    Region region(receiver(), 8, Memory::heap);
+    ucp_rkey_h key;
+    EXPECT_EQ(UCS_ERR_UNSUPPORTED,
+              ucp_ep_rkey_unpack(ep(), resealed(region.packed_key(), 2).data(), &key));
+    EXPECT_LOGGED("has wire version 2, and ours is 1");
 }
 
 TEST_P(Address, WithNoCommonTransportTheErrorSaysWhy)
