@@ -5,6 +5,7 @@
 #include "route.h"
 
 #include <ucp/cm/cm.h>
+#include <ucp/stream/stream.h>
 
 #include <stdlib.h>
 
@@ -23,13 +24,12 @@ ucp_conn_t *ucp_conn_create(ucp_ep_t *ep)
     conn->serial        = 1 + ep->worker->conn_serial++ % UCP_CHANNEL_SERIAL_MAX;
     conn->notice_due    = true;
     conn->notice_flags  = ep->flags & UCP_EP_WATCHED ? UCP_NOTICE_WATCHED : 0;
-    ucs_list_t *lists[] = {&conn->pending,     &conn->bulk,       &conn->waiting,
-                           &conn->canceled,    &conn->issued,     &conn->stream_data,
-                           &conn->stream_link, &conn->dirty_link, &conn->stream_receives,
-                           &conn->needy_link};
+    ucs_list_t *lists[] = {&conn->pending,  &conn->bulk,   &conn->held,       &conn->waiting,
+                           &conn->canceled, &conn->issued, &conn->dirty_link, &conn->needy_link};
     for (size_t i = 0; i < ucs_array_size(lists); i++) {
         ucs_list_init(lists[i]);
     }
+    ucp_stream_init(conn);
     ep->conn = conn;
     return conn;
 }
@@ -38,8 +38,7 @@ void ucp_conn_free(ucp_conn_t *conn)
 {
     ucp_cm_forget(conn);
     ucs_idtable_retire(&conn->worker->conn_ids, conn->id);
-    ucp_desc_put_all(conn->worker, &conn->stream_data);
-    ucs_list_del(&conn->stream_link);
+    ucp_stream_cleanup(conn);
     ucs_list_del(&conn->dirty_link);
     ucs_list_del(&conn->needy_link);
     free(conn->tried);
@@ -100,8 +99,8 @@ void ucp_conn_notify(ucp_conn_t *conn, uint8_t set_flags, uint8_t clear_flags)
 
 ucs_status_t ucp_conn_send_notice(ucp_conn_t *conn)
 {
-    ucp_wire_notice_t notice = {UCP_WIRE_VERSION, conn->notice_flags, conn->refused_write,
-                                conn->writes_done, conn->serial};
+    ucp_wire_notice_t notice = {UCP_WIRE_VERSION,  conn->notice_flags, conn->refused_write,
+                                conn->writes_done, conn->serial,       conn->stream_granted};
     ucs_status_t status = ucp_conn_send(conn, UCP_MSG_NOTICE, &notice, sizeof(notice), NULL, 0);
 
     if (status == UCS_OK) {
@@ -133,8 +132,9 @@ void ucp_conn_handle_notice(uct_lane_t *lane, const void *data, size_t length)
         ucp_conn_abort(conn, UCS_ERR_CONNECTION_RESET);
         return;
     }
-    conn->writes_acked = notice->writes_done;
-    conn->peer_serial  = notice->serial;
+    conn->writes_acked  = notice->writes_done;
+    conn->peer_serial   = notice->serial;
+    conn->stream_credit = notice->stream_credit;
     if (ucs_unlikely(notice->write_status != UCS_OK)) {
         conn->write_status = notice->write_status;
     }
@@ -144,7 +144,7 @@ void ucp_conn_handle_notice(uct_lane_t *lane, const void *data, size_t length)
         ucp_conn_watch(conn);
         ucp_conn_refresh(conn);
     }
-    if (conn->is_observed) {
+    if (conn->is_observed || !ucs_list_is_empty(&conn->held)) {
         ucp_conn_need_attention(conn);
     }
 }
@@ -171,12 +171,14 @@ void ucp_conn_dispatch(ucp_conn_t *conn)
     if (conn->notice_due) {
         ucp_conn_send_notice(conn);
     }
-    if (conn->is_greeted &&
-        !(ucs_list_is_empty(&conn->pending) && ucs_list_is_empty(&conn->bulk))) {
-        /* They take turns, or a steady stream in one would starve the other. */
-        conn->bulk_first = !conn->bulk_first;
-        ucp_conn_run_queue(conn, conn->bulk_first ? &conn->bulk : &conn->pending);
-        ucp_conn_run_queue(conn, conn->bulk_first ? &conn->pending : &conn->bulk);
+    if (conn->is_greeted && !(ucs_list_is_empty(&conn->pending) && ucs_list_is_empty(&conn->bulk) &&
+                              ucs_list_is_empty(&conn->held))) {
+        /* They take turns, or a steady flow in one would starve the others. */
+        ucs_list_t *queues[] = {&conn->pending, &conn->bulk, &conn->held};
+        conn->first_queue    = (conn->first_queue + 1) % ucs_array_size(queues);
+        for (size_t i = 0; i < ucs_array_size(queues); i++) {
+            ucp_conn_run_queue(conn, queues[(conn->first_queue + i) % ucs_array_size(queues)]);
+        }
         ucp_conn_refresh(conn);
     }
 }
@@ -185,6 +187,7 @@ bool ucp_conn_try_send(ucp_conn_t *conn, uint8_t id, const void *header, size_t 
                        const void *payload, size_t length)
 {
     return ucp_conn_can_send(conn) && ucs_list_is_empty(&conn->pending) &&
+           !(id == UCP_MSG_TAG && (conn->peer_flags & UCP_NOTICE_THROTTLE)) &&
            length <= ucs_min(conn->lane->max_message, UCP_MAX_COPIED) - header_length &&
            ucp_conn_send(conn, id, header, header_length, payload, length) == UCS_OK;
 }

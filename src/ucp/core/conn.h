@@ -51,10 +51,11 @@ struct ucp_conn {
 
     ucs_list_t pending;  /* in order */
     ucs_list_t bulk;     /* in no order: rendezvous data and replies */
+    ucs_list_t held;     /* in order: stream sends that have run out of credit */
     ucs_list_t waiting;  /* for the peer or the lanes */
     ucs_list_t canceled; /* for the last lane to close */
     ucs_list_t issued;   /* what a flush waits for, oldest first, by `order` */
-    bool bulk_first;
+    uint8_t first_queue;
 
     uint8_t notice_flags;
     uint8_t peer_flags;
@@ -70,6 +71,10 @@ struct ucp_conn {
     ucs_list_t stream_data;
     ucs_list_t stream_receives;
     ucs_list_t stream_link;
+    uint64_t stream_sent; /* these four count from the start, as ucp_stream_cost does */
+    uint64_t stream_credit;
+    uint64_t stream_arrived;
+    uint64_t stream_granted;
 
     uint64_t id;
     uint16_t serial;
@@ -153,7 +158,8 @@ UCS_INLINE ucs_status_t ucp_conn_send(ucp_conn_t *conn, uint8_t id, const void *
     return conn->lane->iface->transport->send(conn->lane, &message, NULL);
 }
 
-/* The same for a caller's message with no request: only if it overtakes nothing. */
+/* The same for a caller's message with no request: only if it overtakes nothing, and the peer
+ * has not asked us to keep such messages. */
 bool ucp_conn_try_send(ucp_conn_t *conn, uint8_t id, const void *header, size_t header_length,
                        const void *payload, size_t length);
 

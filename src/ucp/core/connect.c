@@ -105,13 +105,16 @@ static uct_lane_t *ucp_conn_open_lane(ucp_conn_t *conn, const ucp_route_t *route
 
 static void ucp_conn_note_try(ucp_conn_t *conn, const uct_lane_t *lane, ucs_status_t status)
 {
-    if (conn->tried == NULL && (conn->tried = calloc(1, UCP_TRIED_TEXT)) == NULL) {
-        return;
-    }
-    size_t used = strlen(conn->tried);
-    snprintf(conn->tried + used, UCP_TRIED_TEXT - used, "%s%s/%s (%s)", used > 0 ? ", " : "",
-             lane->resource->transport, lane->resource->device,
+    char text[UCP_TRIED_TEXT];
+
+    snprintf(text, sizeof(text), "%s%s%s/%s (%s)", conn->tried != NULL ? conn->tried : "",
+             conn->tried != NULL ? ", " : "", lane->resource->transport, lane->resource->device,
              lane->trouble[0] != '\0' ? lane->trouble : ucs_status_string(status));
+    size_t size = strlen(text) + 1;
+    char *tried = realloc(conn->tried, size);
+    if (tried != NULL) {
+        conn->tried = memcpy(tried, text, size);
+    }
 }
 
 /* The first round moves on from a silent route quickly; the second gives each its full time. */

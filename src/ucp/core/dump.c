@@ -60,8 +60,8 @@ static void ucp_dump_tags(const ucp_tag_match_t *tags, FILE *stream)
 
 static void ucp_dump_conn(const ucp_conn_t *conn, FILE *stream)
 {
-    const ucs_list_t *lists[] = {&conn->pending, &conn->bulk, &conn->waiting, &conn->canceled,
-                                 &conn->stream_receives};
+    const ucs_list_t *lists[] = {&conn->pending, &conn->bulk,     &conn->held,
+                                 &conn->waiting, &conn->canceled, &conn->stream_receives};
     ucp_listing_t listing     = {stream, 0};
     bool is_idle              = ucp_conn_is_flushed(conn) && conn->close_request == NULL;
 

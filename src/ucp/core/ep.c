@@ -6,9 +6,16 @@
 
 #include <stdlib.h>
 
+/* A peer that was lost has most likely died, and one that parted in order may well come back. */
+#define UCP_MAX_LOST_PEERS   1024
+#define UCP_MAX_CLOSED_PEERS 65536
+
 typedef struct {
     ucs_hash_node_t node;
     uint64_t next_channel;
+    size_t endpoints;         /* numbered ones that still exist */
+    ucp_former_peers_t *list; /* once there are none */
+    ucs_list_t link;
 } ucp_peer_t;
 
 /* A server knows its client's channel before it knows the client's worker. */
@@ -62,8 +69,37 @@ static void ucp_ep_release(ucs_hash_node_t *node, void *arg)
     free(ep);
 }
 
+static void ucp_peer_unlist(ucp_peer_t *peer)
+{
+    ucs_list_del(&peer->link);
+    peer->list->count--;
+}
+
+/* The endpoint has been closed, so its peer has a record. */
+static void ucp_peer_drop_endpoint(const ucp_ep_t *ep)
+{
+    ucp_worker_t *worker = ep->worker;
+    ucp_peer_t *peer     = (ucp_peer_t *)ucs_hash_find(&worker->peers, ep->peer_id);
+    bool is_lost         = ep->conn->status != UCS_OK && ep->conn->status != UCS_ERR_NOT_CONNECTED;
+
+    if (--peer->endpoints > 0) {
+        return;
+    }
+    peer->list = is_lost ? &worker->lost_peers : &worker->closed_peers;
+    ucs_list_add_tail(&peer->list->peers, &peer->link);
+    if (++peer->list->count > (is_lost ? UCP_MAX_LOST_PEERS : UCP_MAX_CLOSED_PEERS)) {
+        ucp_peer_t *oldest = ucs_list_first(&peer->list->peers, ucp_peer_t, link);
+        ucp_peer_unlist(oldest);
+        ucs_hash_remove(&worker->peers, &oldest->node);
+        free(oldest);
+    }
+}
+
 void ucp_ep_free(ucp_ep_t *ep)
 {
+    if (ep->flags & UCP_EP_NUMBERED) {
+        ucp_peer_drop_endpoint(ep);
+    }
     ucs_hash_remove(&ep->worker->eps, &ep->node);
     ucp_ep_release(&ep->node, NULL);
 }
@@ -93,7 +129,7 @@ static ucp_peer_t *ucp_peer_record(ucp_worker_t *worker, uint64_t peer_id)
 
     if (peer == NULL && ucp_ep_owns_first(worker, peer_id) &&
         (peer = malloc(sizeof(*peer))) != NULL) {
-        peer->next_channel = 1;
+        *peer = (ucp_peer_t){.next_channel = 1, .endpoints = 1};
         ucs_hash_insert(&worker->peers, &peer->node, peer_id);
     }
     return peer;
@@ -109,14 +145,24 @@ ucs_status_t ucp_ep_disown(ucp_ep_t *ep)
     return UCS_OK;
 }
 
-bool ucp_ep_awaits_owner(const ucp_ep_t *ep)
+static bool ucp_ep_may_be_adopted(const ucp_ep_t *ep)
 {
-    if (ucs_list_is_empty(&ep->conn->stream_data) || (ep->flags & UCP_EP_UNPAIRED)) {
+    if (ep->flags & (UCP_EP_UNPAIRED | UCP_EP_CLOSED)) {
         return false;
     }
     const ucp_peer_t *peer = (ucp_peer_t *)ucs_hash_find(&ep->worker->peers, ep->peer_id);
     return peer != NULL ? ep->channel >= peer->next_channel
                         : ep->channel > 0 || !ucp_ep_owns_first(ep->worker, ep->peer_id);
+}
+
+bool ucp_ep_awaits_owner(const ucp_ep_t *ep)
+{
+    return !ucs_list_is_empty(&ep->conn->stream_data) && ucp_ep_may_be_adopted(ep);
+}
+
+bool ucp_ep_is_spent(const ucp_ep_t *ep)
+{
+    return !(ep->flags & UCP_EP_OWNED) && !ucp_ep_may_be_adopted(ep);
 }
 
 ucs_status_t ucp_ep_set_address(ucp_ep_t *ep, const ucp_address_body_t *body, size_t length)
@@ -180,13 +226,21 @@ static ucs_status_t ucp_ep_create_by_address(ucp_worker_t *worker, const ucp_ep_
         return UCS_ERR_NO_MEMORY;
     }
     status = ucp_ep_set_address(ep, body, length);
-    if (status != UCS_OK && !ucp_ep_is_used(ep)) {
-        ucp_ep_free(ep);
-    } else if (status == UCS_OK && peer != NULL) {
-        peer->next_channel++;
+    if (status != UCS_OK) {
+        if (!ucp_ep_is_used(ep)) {
+            ucp_ep_free(ep);
+        }
+        return status;
     }
+    if (peer != NULL) {
+        peer->next_channel++;
+        if (peer->endpoints++ == 0) {
+            ucp_peer_unlist(peer);
+        }
+    }
+    ep->flags |= UCP_EP_NUMBERED;
     *ep_p = ep;
-    return status;
+    return UCS_OK;
 }
 
 void ucp_ep_configure(ucp_ep_t *ep, const ucp_ep_params_t *params)

@@ -2,7 +2,8 @@
  *
  * The n-th endpoint that a worker makes to a peer pairs with the peer's n-th to it: n is their
  * channel. If the peer's lane arrives first, it gets an internal endpoint, which a later
- * ucp_ep_create adopts. */
+ * ucp_ep_create adopts. So a worker remembers n after its last endpoint to a peer has gone, though
+ * only for so many peers. Streams are all that needs the pairing. */
 #ifndef UCP_CORE_EP_H_
 #define UCP_CORE_EP_H_
 
@@ -24,7 +25,8 @@ enum {
     UCP_EP_CLOSED   = UCS_BIT(1), /* the caller has */
     UCP_EP_LENT     = UCS_BIT(2), /* a handler got it for replies, and may keep the pointer */
     UCP_EP_UNPAIRED = UCS_BIT(3), /* new lanes on its channel belong to another endpoint */
-    UCP_EP_WATCHED  = UCS_BIT(4)  /* peer error handling */
+    UCP_EP_WATCHED  = UCS_BIT(4), /* peer error handling */
+    UCP_EP_NUMBERED = UCS_BIT(5)  /* the caller made it from a worker address */
 };
 
 typedef struct ucp_ep {
@@ -58,6 +60,10 @@ ucs_status_t ucp_ep_disown(ucp_ep_t *ep);
 
 /* Whether it holds stream data for an endpoint that the caller may yet create. */
 bool ucp_ep_awaits_owner(const ucp_ep_t *ep);
+
+/* Whether the caller has closed its endpoint on this channel, perhaps before the peer's lane came.
+ */
+bool ucp_ep_is_spent(const ucp_ep_t *ep);
 
 /* With its connection, which has no lane or request left. */
 void ucp_ep_free(ucp_ep_t *ep);

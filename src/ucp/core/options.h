@@ -24,8 +24,9 @@ BEGIN_C_DECLS
     X(uint, max_rma_rails, "MAX_RMA_RAILS MAX_RMA_LANES", "1", \
       "Most devices that share one large put or get, up to 2.") \
     X(size, max_unexpected, "MAX_UNEXPECTED", "auto", \
-      "Bytes of unreceived messages that a worker stores before it asks senders to keep theirs. " \
-      "auto is a quarter of the memory available to the process.") \
+      "Bytes of unreceived tagged messages, and again of unread streams, that a worker stores " \
+      "before senders must keep theirs. auto is a quarter of the memory available to the " \
+      "process.") \
     X(choice, atomic_mode, "ATOMIC_MODE", "guess cpu device", \
       "With device, 64-bit atomics run on an RC adapter and need no progress at the target; all " \
       "traffic then takes that one adapter, also inside a host. Set it alike on every rank.") \

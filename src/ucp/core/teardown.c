@@ -102,6 +102,7 @@ void ucp_conn_teardown(ucp_conn_t *conn, ucs_status_t status)
     ucs_list_init(&released);
     ucp_conn_sort_requests(conn, &conn->waiting, &released);
     ucp_conn_sort_requests(conn, &conn->bulk, &released);
+    ucp_conn_sort_requests(conn, &conn->held, &released);
     ucp_conn_sort_requests(conn, &conn->pending, &released);
     ucp_conn_close_lanes(conn);
     conn->lane = NULL;
@@ -196,7 +197,8 @@ unsigned ucp_conn_attend(ucp_conn_t *conn, bool is_quiet)
 
 static void ucp_conn_visit_requests(ucp_conn_t *conn, ucp_request_func_t visit)
 {
-    ucs_list_t *lists[] = {&conn->pending, &conn->bulk, &conn->waiting, &conn->canceled};
+    ucs_list_t *lists[] = {&conn->pending, &conn->bulk, &conn->held, &conn->waiting,
+                           &conn->canceled};
 
     for (size_t i = 0; i < ucs_array_size(lists); i++) {
         ucs_list_for_each(ucp_request_t, request, lists[i], link) {

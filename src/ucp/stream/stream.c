@@ -2,20 +2,81 @@
 
 #include <ucp/proto/eager.h>
 
-#define UCP_STREAM_PIECE (64 * UCS_KIB)
+#define UCP_STREAM_PIECE    (64 * UCS_KIB)
+#define UCP_STREAM_WINDOW   (4 * UCS_MIB) /* also the credit until the peer's first notice */
+#define UCP_STREAM_OVERHEAD 128           /* a stored piece takes this much, however short */
 
-static ucs_status_t ucp_stream_advance(ucp_request_t *request)
+static size_t ucp_stream_cost(size_t length)
 {
+    return length + UCP_STREAM_OVERHEAD;
+}
+
+static uint64_t ucp_stream_window(const ucp_conn_t *conn)
+{
+    return ucp_stream_cost(
+        ucs_min(conn->worker->context->config.max_unexpected, UCP_STREAM_WINDOW));
+}
+
+void ucp_stream_init(ucp_conn_t *conn)
+{
+    ucs_list_init(&conn->stream_data);
+    ucs_list_init(&conn->stream_receives);
+    ucs_list_init(&conn->stream_link);
+    conn->stream_credit  = UCP_STREAM_WINDOW;
+    conn->stream_granted = ucp_stream_window(conn);
+}
+
+static bool ucp_stream_may_send(const ucp_conn_t *conn)
+{
+    return conn->stream_sent < conn->stream_credit && ucs_list_is_empty(&conn->held);
+}
+
+static ucs_status_t ucp_stream_send_pieces(ucp_request_t *request)
+{
+    ucp_conn_t *conn      = request->conn;
     const uint64_t unused = 0;
 
     while (ucp_data_left(&request->data) > 0) {
-        ucs_status_t status = ucp_request_send_piece(request, request->conn->lane, UCP_MSG_STREAM,
-                                                     &unused, sizeof(unused), UCP_STREAM_PIECE);
+        size_t offset = request->data.offset;
+        ucs_status_t status =
+            conn->stream_sent >= conn->stream_credit
+                ? UCS_ERR_NO_RESOURCE
+                : ucp_request_send_piece(request, conn->lane, UCP_MSG_STREAM, &unused,
+                                         sizeof(unused), UCP_STREAM_PIECE);
         if (status != UCS_OK) {
             return status;
         }
+        conn->stream_sent += ucp_stream_cost(request->data.offset - offset);
     }
     return ucp_eager_sent(request);
+}
+
+static ucs_status_t ucp_stream_advance(ucp_request_t *request)
+{
+    ucp_conn_t *conn = request->conn;
+    ucs_status_t status =
+        ucp_stream_may_send(conn) ? ucp_stream_send_pieces(request) : UCS_ERR_NO_RESOURCE;
+
+    if (status != UCS_ERR_NO_RESOURCE || ucp_stream_may_send(conn)) {
+        return status;
+    }
+    request->advance = ucp_stream_send_pieces;
+    ucs_list_del(&request->link);
+    ucs_list_add_tail(&conn->held, &request->link);
+    return UCS_OK;
+}
+
+static ucs_status_ptr_t ucp_stream_send_now(ucp_ep_t *ep, const void *buffer, size_t length,
+                                            const ucp_request_param_t *param)
+{
+    if (ucp_ep_open(ep) == UCS_OK && !ucp_stream_may_send(ep->conn)) {
+        return ucp_param_result(param, UCS_ERR_NO_RESOURCE);
+    }
+    ucs_status_ptr_t result = ucp_eager_send_now(ep, UCP_MSG_STREAM, 0, buffer, length, param);
+    if (result == NULL) {
+        ep->conn->stream_sent += ucp_stream_cost(length);
+    }
+    return result;
 }
 
 static ucs_status_ptr_t ucp_stream_send(ucp_ep_t *ep, const void *buffer, size_t count,
@@ -27,11 +88,13 @@ static ucs_status_ptr_t ucp_stream_send(ucp_ep_t *ep, const void *buffer, size_t
     if (!ucp_param_allows_shortcut(param, count, &length)) {
         length = SIZE_MAX;
     }
-    if (ucp_conn_inject(ep->conn, UCP_MSG_STREAM, 0, buffer, length)) {
+    if (ucp_stream_may_send(ep->conn) &&
+        ucp_conn_inject(ep->conn, UCP_MSG_STREAM, 0, buffer, length)) {
+        ep->conn->stream_sent += ucp_stream_cost(length);
         return ucp_param_result(param, UCS_OK);
     }
     if (param->op_attr_mask & UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) {
-        return ucp_eager_send_now(ep, UCP_MSG_STREAM, 0, buffer, length, param);
+        return ucp_stream_send_now(ep, buffer, length, param);
     }
     ucp_request_t *request = ucp_request_prepare(ep->worker, buffer, count, param, style, true);
     if (UCS_PTR_IS_ERR(request)) {
@@ -65,6 +128,34 @@ void ucp_stream_update_ready(ucp_conn_t *conn)
     }
 }
 
+/* A stream that has been read to its end always goes on, whatever the others hold. */
+static void ucp_stream_grant(ucp_conn_t *conn)
+{
+    uint64_t window = ucp_stream_window(conn);
+
+    if (conn->stream_arrived + window / 2 >= conn->stream_granted && conn->status == UCS_OK &&
+        (ucs_list_is_empty(&conn->stream_data) ||
+         ucp_tag_limit_allows(&conn->worker->tags, conn->worker->unread_bytes))) {
+        conn->stream_granted = conn->stream_arrived + window;
+        conn->notice_due     = true;
+        ucp_conn_need_attention(conn);
+    }
+}
+
+static void ucp_stream_discard(ucp_conn_t *conn, ucp_desc_t *desc)
+{
+    conn->worker->unread_bytes -= ucp_stream_cost(desc->length);
+    ucp_desc_put(conn->worker, desc);
+}
+
+void ucp_stream_cleanup(ucp_conn_t *conn)
+{
+    ucs_list_for_each(ucp_desc_t, desc, &conn->stream_data, link) {
+        ucp_stream_discard(conn, desc);
+    }
+    ucs_list_del_init(&conn->stream_link);
+}
+
 /* Returns how many bytes the receive took. It leaves part of an element if it has whole ones. */
 static size_t ucp_stream_fill(ucp_request_t *request, const void *data, size_t length)
 {
@@ -94,6 +185,7 @@ void ucp_stream_handle_data(uct_lane_t *lane, const void *data, size_t length)
         ucp_conn_reject_message(conn, "piece of a stream");
         return;
     }
+    conn->stream_arrived += ucp_stream_cost(length);
     while (length > 0 && !ucs_list_is_empty(&conn->stream_receives)) {
         ucp_request_t *request = ucs_list_first(&conn->stream_receives, ucp_request_t, link);
         size_t taken           = ucp_stream_fill(request, next, length);
@@ -104,14 +196,15 @@ void ucp_stream_handle_data(uct_lane_t *lane, const void *data, size_t length)
             ucp_request_complete(request, UCS_OK);
         }
     }
-    ucp_desc_t *desc = length == 0 || (conn->ep->flags & UCP_EP_CLOSED)
-                           ? NULL
-                           : ucp_conn_get_desc(conn, length, 1);
+    ucp_desc_t *desc =
+        length == 0 || ucp_ep_is_spent(conn->ep) ? NULL : ucp_conn_get_desc(conn, length, 1);
     if (desc != NULL) {
         ucs_copy(desc->data, next, length);
         ucs_list_add_tail(&conn->stream_data, &desc->link);
+        conn->worker->unread_bytes += ucp_stream_cost(length);
         ucp_stream_update_ready(conn);
     }
+    ucp_stream_grant(conn);
 }
 
 static void ucp_stream_end_receives(ucp_conn_t *conn, ucs_status_t status)
@@ -130,8 +223,8 @@ void ucp_stream_fail(ucp_conn_t *conn)
 
 void ucp_stream_close(ucp_conn_t *conn)
 {
-    ucp_desc_put_all(conn->worker, &conn->stream_data);
-    ucp_stream_update_ready(conn);
+    ucp_stream_cleanup(conn);
+    ucp_stream_grant(conn);
     ucp_stream_end_receives(conn, UCS_ERR_CANCELED);
 }
 
@@ -145,9 +238,10 @@ static void ucp_stream_read_stored(ucp_conn_t *conn, ucp_request_t *request)
         if (desc->stream_offset < desc->length) {
             break;
         }
-        ucp_desc_put(conn->worker, desc);
+        ucp_stream_discard(conn, desc);
     }
     ucp_stream_update_ready(conn);
+    ucp_stream_grant(conn);
 }
 
 static size_t ucp_stream_stored(const ucp_conn_t *conn, size_t enough)
@@ -170,8 +264,7 @@ static ucs_status_ptr_t ucp_stream_receive(ucp_ep_t *ep, void *buffer, size_t co
     ucp_datatype_t datatype = ucp_param_datatype(param);
 
     UCP_WORKER_GUARD(ep->worker);
-    if ((!ucp_ep_is_used(ep) && ucp_ep_open(ep) == UCS_ERR_NO_MEMORY) ||
-        (ep->flags & UCP_EP_CLOSED)) {
+    if ((!ucp_ep_is_used(ep) && ucp_ep_open(ep) == UCS_ERR_NO_MEMORY) || ucp_ep_is_spent(ep)) {
         return ucp_param_result(param,
                                 ucp_ep_is_used(ep) ? UCS_ERR_NOT_CONNECTED : UCS_ERR_NO_MEMORY);
     }
@@ -245,8 +338,10 @@ ucs_status_ptr_t ucp_stream_recv_data_nb(ucp_ep_h ep, size_t *length)
     if (desc->stream_offset > 0) {
         memmove(desc->data, desc->data + desc->stream_offset, *length);
     }
+    ep->worker->unread_bytes -= ucp_stream_cost(desc->length);
     ucp_desc_hold(ep->worker, desc);
     ucp_stream_update_ready(conn);
+    ucp_stream_grant(conn);
     return desc->data;
 }
 

@@ -1,6 +1,8 @@
 /* The steps of a random program. Each may also run inside a callback. */
 #include "world.h"
 
+#include <ucp/core/context.h>
+
 #include <string.h>
 
 #define AM_REQUEST 1
@@ -379,6 +381,22 @@ void act_pair_up(node_t *node, node_t *peer)
         if (link != NULL) {
             act_close(link, false);
         }
+    }
+}
+
+/* Past its limit, a receiver holds a stream up until it has the endpoint to read it from. */
+void act_meet_stream(const link_t *link)
+{
+    node_t *reader  = link->to;
+    unsigned writer = link->from->index;
+
+    while (reader->worker != NULL && link->stream_sent > 0 &&
+           reader->context->config.max_unexpected < UCS_MIB &&
+           reader->generations[writer] <= link->generation) {
+        if (reader->links[writer] != NULL) {
+            act_close(reader->links[writer], false);
+        }
+        link_to(reader, link->from);
     }
 }
 

@@ -196,6 +196,9 @@ static void play(unsigned kills)
 static void wind_up(void)
 {
     world.is_ending = true;
+    for (const link_t *link = world.links; link < world.links + world.num_links; link++) {
+        act_meet_stream(link);
+    }
     settle();
     for (op_t *op = world.ops; op < world.ops + world.num_ops; op++) {
         act_cancel(op);

@@ -152,6 +152,7 @@ void act_randomly(node_t *node);
 void act_set_handlers(node_t *node);
 bool act_collect(node_t *node);
 void act_pair_up(node_t *node, node_t *peer);
+void act_meet_stream(const link_t *link);
 void act_cancel(op_t *op);
 void act_close(link_t *link, bool is_forced);
 

@@ -177,6 +177,9 @@ TEST_P(Match, AFloodStaysAtTheSenderUntilItIsReceived)
     await_message(receiver(), count - 1, false);
     EXPECT_LT(std::count_if(sends.begin(), sends.end(), [](const Op &op) { return op.done(); }),
               300);
+    settle();
+    EXPECT_EQ(UCS_ERR_NO_RESOURCE,
+              tag_send(ep(), Bytes(8), 0, Param().with(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)).status());
 
     Bytes dest(4000);
     for (size_t i = 0; i < count; i++) {
@@ -285,6 +288,14 @@ TEST_P(Huge, MessagesPutsAndGetsGoBeyondFourGiB)
     ASSERT_OK(tag_send(ep(), {source.data, size}, 1).wait());
     ASSERT_OK(recv.wait());
     EXPECT_EQ(size, recv.length());
+    dest.check_and_clear();
+
+    ucp_dt_iov_t from[] = {{source.data, 2 * GiB + 1},
+                           {source.data + 2 * GiB + 1, size - 2 * GiB - 1}};
+    ucp_dt_iov_t into[] = {{dest.data, 4 * GiB + 1}, {dest.data + 4 * GiB + 1, size - 4 * GiB - 1}};
+    recv                = tag_recv(receiver(), {into, 2, ucp_dt_make_iov()}, 1);
+    ASSERT_OK(tag_send(ep(), {from, 2, ucp_dt_make_iov()}, 1).wait());
+    ASSERT_OK(recv.wait());
     dest.check_and_clear();
 
     Region written(receiver(), map_params(dest.data, size));

@@ -128,6 +128,67 @@ TEST_P(Stream, CancelAndCloseEndPostedReceives)
     EXPECT_EQ(UCS_ERR_CANCELED, closed.status());
 }
 
+TEST_P(Stream, PastTheLimitSendsWaitForTheReaderAndOtherMessagesPassThem)
+{
+    options.set("MAX_UNEXPECTED", "64k");
+    warm_up();
+    const Bytes data = pattern(MiB);
+    Bytes dest(data.size());
+    Ops sends;
+    // The sender does not call progress, so it hears nothing of how the receiver fares.
+    for (size_t offset = 0; offset < data.size(); offset += KiB) {
+        sends.push_back(stream_send(ep(), {&data[offset], KiB}));
+        ucp_worker_progress(receiver().worker);
+    }
+    transfer(ep(), receiver(), MiB);
+    Op flushed = flush(ep());
+    settle();
+    EXPECT_TRUE(sends[50].done());
+    EXPECT_FALSE(sends[128].done() || flushed.done());
+    EXPECT_EQ(UCS_ERR_NO_RESOURCE,
+              stream_send(ep(), Bytes(1), Param().with(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)).status());
+
+    ASSERT_OK(stream_recv_all(reverse_ep(), dest).wait());
+    EXPECT_TRUE(same(data, dest));
+    EXPECT_OK(wait_all(sends));
+    EXPECT_OK(flushed.wait());
+}
+
+TEST_P(Stream, AFullOneHoldsUpNoOtherAndEitherEndsCloseReleasesItsSends)
+{
+    options.set("MAX_UNEXPECTED", "64k");
+    error_mode = UCP_ERR_HANDLING_MODE_PEER;
+    warm_up();
+    const Bytes data = pattern(8 * MiB);
+    Bytes dest(data.size());
+    Op dropped = stream_send(ep(), data);
+    settle();
+    Endpoint &out = sender().connect(receiver().address(), error_mode);
+    Endpoint &in  = is_self() ? out : receiver().connect(sender().address(), error_mode);
+    Op passing    = stream_send(out, data);
+    ASSERT_OK(stream_recv_all(in, dest).wait());
+    ASSERT_OK(passing.wait());
+    EXPECT_TRUE(same(data, dest));
+
+    Op canceled = stream_send(out, data);
+    settle();
+    ASSERT_OK(force_close(out).wait());
+    EXPECT_EQ(UCS_ERR_CANCELED, canceled.status());
+    EXPECT_FALSE(dropped.done());
+    EXPECT_OK(flush_close(reverse_ep()).wait());
+    EXPECT_OK(dropped.wait());
+}
+
+TEST_P(Stream, WhatIsSentToAnEndpointThatWasClosedUnusedIsDropped)
+{
+    if (is_self()) {
+        GTEST_SKIP() << "one endpoint is both ends here";
+    }
+    options.set("MAX_UNEXPECTED", "64k");
+    ASSERT_OK(flush_close(reverse_ep()).wait());
+    EXPECT_OK(stream_send(ep(), Bytes(8 * MiB)).wait());
+}
+
 TEST_P(Stream, OldCallsWork)
 {
     Bytes data = pattern(MiB);
