@@ -5,9 +5,11 @@ sim_transport = test/gtest/sim/lane.h test/gtest/sim/post.c \
 
 check_PROGRAMS   += gtest_uct
 gtest_uct_SOURCES = $(sim_transport) \
+    test/gtest/uct/capped.cc \
     test/gtest/uct/containers.cc \
     test/gtest/uct/contract.cc \
     test/gtest/uct/copies.cc \
+    test/gtest/uct/guest.cc \
     test/gtest/uct/limits.cc \
     test/gtest/uct/records.cc \
     test/gtest/uct/station.cc test/gtest/uct/station.h

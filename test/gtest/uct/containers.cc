@@ -2,6 +2,7 @@
 #include <common/child.h>
 #include <common/fixture.h>
 
+#include <linux/capability.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
 #include <malloc.h>
@@ -43,6 +44,10 @@ void enter_namespaces(int flags)
     REQUIRE(unshare(flags) == 0);
     if (flags & CLONE_NEWUSER) {
         std::ofstream("/proc/self/uid_map") << "0 " << user << " 1";
+    }
+    if (flags & CLONE_NEWUTS) {
+        std::string name = "host" + std::to_string(getpid());
+        REQUIRE(sethostname(name.data(), name.size()) == 0);
     }
     if (pid_t first = flags & CLONE_NEWPID ? fork() : 0) {
         _exit(waitpid(first, &status, 0) > 0 && status == 0 ? 0 : 1);
@@ -146,6 +151,31 @@ TEST_F(Container, AnIpcNamespaceEachKeepsSharedMemory)
 {
     expect_transport(CLONE_NEWIPC, "posix/");
     EXPECT_EQ("", log.text());
+}
+
+TEST_F(Container, ANetworkNamespaceAndAHostNameEachKeepSharedMemory)
+{
+    options.set("TLS", "sm");
+    expect_transport(CLONE_NEWNET | CLONE_NEWUTS, "sysv/");
+    EXPECT_EQ("", log.text());
+}
+
+TEST_F(Container, TooManyDevicesAreRefusedByName)
+{
+    auto crowd = [&] {
+        ucp_context_h context;
+        enter_namespaces(CLONE_NEWNET);
+        REQUIRE(system("PATH=$PATH:/usr/sbin:/sbin; for i in $(seq 50); do echo link add a$i up "
+                       "type veth peer name b$i; "
+                       "echo address add 10.7.$i.1/24 dev a$i; echo link set b$i up; done | ip "
+                       "-batch - && "
+                       "while ip link | grep -q 'a[0-9]*@.*state [DL]'; do sleep 0.05; done") == 0);
+        EXPECT_EQ(UCS_ERR_EXCEEDS_LIMIT, ucp_init(&options.context, nullptr, &context));
+        Node node(options.set("NET_DEVICES", "a1,a50"));
+    };
+    EXPECT_EQ(0, run_in_child(crowd));
+    EXPECT_TRUE(
+        contains(log.text(), "more than 48 devices are selected: name fewer in UCX_NET_DEVICES"));
 }
 
 TEST_F(Container, WithNothingSharedTheNetworkCarriesTheTraffic)
@@ -290,6 +320,29 @@ TEST(CrossMemory, ADenialBeforeOrAfterConnectingCostsOnlySpeed)
             EXPECT_EQ("", log.text());
         }
     }
+}
+
+// Root may trace even that, so both give up their capabilities.
+TEST(CrossMemory, APeerThatTurnsUndumpableCostsOnlySpeed)
+{
+    CapturedOutput log;
+    auto rank = [&](const Channel &other, bool hides) {
+        __user_cap_header_struct header = {_LINUX_CAPABILITY_VERSION_3, 0};
+        __user_cap_data_struct none[2]  = {};
+        REQUIRE(syscall(SYS_capset, &header, none) == 0);
+        Node node(NodeOptions().set("TLS", "sm"));
+        Endpoint &ep = meet(node, other);
+        exchange(node, ep, other);
+        REQUIRE(!hides || prctl(PR_SET_DUMPABLE, 0) == 0);
+        exchange(node, ep, other);
+        exchange(node, ep, other);
+    };
+    EXPECT_EQ(0, run_in_child([&] {
+                  Child child([&](const Channel &parent) { rank(parent, true); });
+                  rank(child, false);
+                  EXPECT_EQ(0, child.wait());
+              }));
+    EXPECT_EQ("", log.text());
 }
 
 // The sender is gone in one way or another, and its buffer now holds something else.

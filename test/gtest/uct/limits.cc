@@ -3,6 +3,8 @@
 
 #include <common/child.h>
 #include <common/fixture.h>
+#include <sim/transport.h>
+#include <ucp/core/worker.h>
 
 #include <malloc.h>
 #include <netinet/in.h>
@@ -99,30 +101,47 @@ TEST_P(Peers, MemoryGrowsNoFasterThanTheEndpoints)
     }
 }
 
-TEST(Limit, TenThousandEndpointsSpillFromSharedMemoryToTheNetwork)
+// Opens an endpoint to each of so many new workers, and closes it.
+void meet_passers_by(Node &node, const NodeOptions &options, size_t count, bool is_lost)
 {
-    rlimit files = {};
-    getrlimit(RLIMIT_NOFILE, &files);
-    if (files.rlim_max < 4096) {
-        GTEST_SKIP() << "needs ulimit -Hn 4096";
+    while (count-- > 0) {
+        Node passer(node, options);
+        Endpoint &ep = node.connect(passer.address(), UCP_ERR_HANDLING_MODE_PEER);
+        if (is_lost) {
+            passer.destroy_worker();
+            progress_until([&] { return ep.errors > 0; });
+        }
+        REQUIRE_OK(flush_close(ep).wait());
+        while (progress() > 0) {
+        }
+        node.forget(ep);
     }
-    EXPECT_EQ(0, run_in_child([] {
-                  CapturedOutput log;
-                  NodeOptions options = NodeOptions().set("TLS", "sm,tcp");
-                  Node sender(options), receiver(options);
-                  Bytes address = receiver.address();
-                  std::map<std::string, size_t> counts;
-                  for (int i = 0; i < 10000; i++) {
-                      Endpoint &ep = sender.connect(address);
-                      UcpTest::transfer(ep, receiver);
-                      counts[ep.transports().substr(0, 3)]++;
-                  }
-                  EXPECT_EQ(4096u, counts["sys"]);
-                  EXPECT_EQ(4096u, counts["pos"]);
-                  EXPECT_EQ(10000u - 2 * 4096, counts["tcp"]);
-                  EXPECT_EQ(1u, log.lines());
-                  EXPECT_TRUE(contains(log.text(), "4096 shared-memory connections"));
-              }));
+}
+
+TEST(Limit, FormerPeersAreForgottenAndTheLostOnesFirst)
+{
+    sim_reset(1);
+    NodeOptions options = NodeOptions().set("TLS", "sim").set("NET_DEVICES", "sim0");
+    Node node(options), regular(options);
+    auto visit = [&] {
+        Endpoint &out = node.connect(regular.address());
+        Endpoint &in  = regular.connect(node.address());
+        Bytes sent    = pattern(8), received(8);
+        REQUIRE_OK(stream_send(out, sent).wait());
+        REQUIRE_OK(stream_recv_all(in, received).wait());
+        REQUIRE_OK(flush_close(out).wait());
+        REQUIRE_OK(flush_close(in).wait());
+        settle();
+    };
+
+    visit();
+    meet_passers_by(node, options, 3000, true);
+    EXPECT_EQ(1 + 1024u, node.worker->peers.num_keys);
+    visit();
+    meet_passers_by(node, options, 65535, false);
+    visit();
+    meet_passers_by(node, options, 100, false);
+    EXPECT_EQ(65536 + 1024u, node.worker->peers.num_keys);
 }
 
 // Of 100 TCP peers those fail that find no descriptor, at either end, and the rest go on.
@@ -173,7 +192,8 @@ TEST(Limit, DescriptorsRunOutAtTheAcceptingEnd)
 class HandPeer
 {
 public:
-    explicit HandPeer(const Station &station) : fd(socket(AF_INET, SOCK_STREAM, 0))
+    explicit HandPeer(const Station &station, uint64_t version = 1)
+        : fd(socket(AF_INET, SOCK_STREAM, 0))
     {
         sockaddr_in address = {AF_INET, 0, {htonl(INADDR_LOOPBACK)}};
         int on              = 1;
@@ -182,7 +202,7 @@ public:
         setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on));
         REQUIRE(connect(fd, reinterpret_cast<sockaddr *>(&address), sizeof(address)) == 0);
         for (uint64_t word :
-             {uint64_t{0x14354574c}, uint64_t{1}, station.worker.secret, uint64_t{0}}) {
+             {version << 32 | 0x4354574c, uint64_t{1}, station.worker.secret, uint64_t{0}}) {
             append(word);
         }
     }
@@ -210,6 +230,12 @@ public:
             REQUIRE(write(fd, &stream[offset], std::min(piece, stream.size() - offset)) > 0);
             uct_worker_progress(&station.worker);
         }
+    }
+
+    bool is_dropped() const
+    {
+        char byte;
+        return recv(fd, &byte, 1, MSG_DONTWAIT) == 0;
     }
 
 private:
@@ -256,6 +282,23 @@ TEST(TcpStream, ADamagedFrameEndsItsLane)
         EXPECT_EQ(1u, end.messages.size());
         EXPECT_TRUE(contains(log.text(), "damaged"));
     }
+}
+
+TEST(TcpStream, AGreetingOfAnotherVersionIsDroppedAtOnceAndSilenceAfterTenSeconds)
+{
+    ScopedEnv device("UCX_NET_DEVICES", "lo"), family("UCX_TCP_AF_PRIO", "inet");
+    Station station("tcp");
+    uct_poller_t *poller = &station.iface->poller;
+    ucs_time_t start     = ucs_time_now();
+    HandPeer silent(station), newer(station, 2);
+
+    newer.send(station, 1000);
+    run_until([&] { return newer.is_dropped(); });
+    poller->ops.tick(poller, start + 9 * UCS_SEC);
+    EXPECT_FALSE(silent.is_dropped());
+    poller->ops.tick(poller, ucs_time_now() + 11 * UCS_SEC);
+    run_until([&] { return silent.is_dropped(); });
+    EXPECT_TRUE(station.accepted.empty());
 }
 
 // With more busy lanes than are polled, the others are served by their bells alone.
