@@ -154,7 +154,9 @@ static void on_peer_failed(void *arg, ucp_ep_h ep, ucs_status_t status)
     const soak_seat_t *seat = &board->seats[peer - peers];
     ucs_time_t killed_at    = seat->killed_at;
 
-    SOAK_CHECK(peer->ep == ep && !peer->has_failed && peer->close.may_fail);
+    SOAK_CHECK(peer->ep == ep);
+    SOAK_CHECK(!peer->has_failed);
+    SOAK_CHECK(peer->close.may_fail);
     peer->has_failed = true;
     if (own_seat < SOAK_SURVIVORS && seat->term > peer->term && seat->term <= peer->term + 2) {
         board->delays[ucs_min((ucs_time_now() - killed_at) / UCS_MSEC, SOAK_DELAYS - 1)]++;
@@ -174,7 +176,11 @@ static void peer_connect(peer_t *peer, const soak_seat_t *seat)
 
     atomic_thread_fence(memory_order_acquire);
     if (term % 2 == 1 && term == seat->term) {
-        SOAK_CHECK(ucp_ep_create(worker, &params, &peer->ep) == UCS_OK);
+        if (ucp_ep_create(worker, &params, &peer->ep) != UCS_OK) {
+            SOAK_CHECK(peer->close.may_fail); /* the API lets it find the peer dead already */
+            peer->ep = NULL;
+            return;
+        }
         SOAK_CHECK(ucp_ep_rkey_unpack(peer->ep, card.key, &peer->rkey) == UCS_OK);
         peer->region     = card.region;
         peer->term       = term;

@@ -12,9 +12,7 @@
 #include <sys/prctl.h>
 #include <sys/wait.h>
 
-/* Pools keep their high-water mark, and a worker remembers each peer's count of endpoints. */
-#define HEAP_SLACK     (4 * UCS_MIB)
-#define HEAP_PER_DEATH 100
+#define HEAP_SLACK (4 * UCS_MIB) /* pools keep their high-water mark */
 
 static soak_board_t *board;
 static pid_t members[SOAK_SEATS];
@@ -71,7 +69,7 @@ static void harm_one(void)
 }
 
 /* With nobody else left, a survivor must come back to what it had at the last census. */
-static soak_usage_t take_census(const soak_usage_t *before, size_t slack)
+static soak_usage_t take_census(const soak_usage_t *before)
 {
     soak_usage_t most = {0};
 
@@ -88,9 +86,9 @@ static soak_usage_t take_census(const soak_usage_t *before, size_t slack)
                                   ucs_max(most.mappings, seat->usage.mappings),
                                   ucs_max(most.descriptors, seat->usage.descriptors)};
         }
-        bool is_flat = before == NULL ||
-                       (most.heap <= before->heap + slack && most.mappings <= before->mappings &&
-                        most.descriptors <= before->descriptors);
+        bool is_flat = before == NULL || (most.heap <= before->heap + HEAP_SLACK &&
+                                          most.mappings <= before->mappings &&
+                                          most.descriptors <= before->descriptors);
         if (is_complete && (is_flat || ucs_time_now() > since + SOAK_PATIENCE / 4)) {
             printf("a survivor has %zu KiB of heap, %zu shared mappings, %zu descriptors\n",
                    most.heap / UCS_KIB, most.mappings, most.descriptors);
@@ -140,10 +138,10 @@ int main(int argc, char **argv)
     for (unsigned i = 0; i < SOAK_SURVIVORS; i++) {
         start(i);
     }
-    run(deaths / 10);
-    soak_usage_t early = take_census(NULL, 0);
-    run(deaths - deaths / 10);
-    take_census(&early, HEAP_SLACK + (size_t)deaths * HEAP_PER_DEATH);
+    run(deaths / 5);
+    soak_usage_t early = take_census(NULL);
+    run(deaths - deaths / 5);
+    take_census(&early);
     for (unsigned i = 0; i < SOAK_SURVIVORS; i++) {
         kill(members[i], SIGSTOP); /* or one would see the other go */
         SOAK_CHECK(waitpid(members[i], NULL, WUNTRACED) > 0);
