@@ -31,7 +31,8 @@ static const ucs_option_t *ucp_option_table(unsigned index)
         for (const ucs_option_t *option = ucp_option_table(table_index); (option)->names != NULL; \
              (option)++)
 
-static bool ucp_config_is_honoured(const char *name)
+/* The first option that answers to the name, or NULL. */
+static const ucs_option_t *ucp_config_option(const char *name)
 {
     char known[UCS_MAX_NAME];
 
@@ -40,11 +41,16 @@ static bool ucp_config_is_honoured(const char *name)
         for (const char *next = option->names;
              ucs_list_next_item(&next, ' ', known, sizeof(known));) {
             if (strcmp(known, name) == 0) {
-                return true;
+                return option;
             }
         }
     }
-    return false;
+    return NULL;
+}
+
+static bool ucp_config_is_honoured(const char *name)
+{
+    return ucp_config_option(name) != NULL;
 }
 
 static bool ucp_config_suggest(const char *name, char *suggestion)
@@ -189,6 +195,25 @@ static bool ucp_config_is_first_name(const char *name)
     return false;
 }
 
+/* The hidden names are the parents and older synonyms. Those that are set are printed anyway. */
+static void ucp_config_print_hidden(const ucs_config_t *config, FILE *stream, unsigned flags)
+{
+    char name[UCS_MAX_NAME];
+
+    ucp_for_each_option(option)
+    {
+        ucs_option_t alias = *option;
+        alias.names        = name;
+        for (const char *next = option->names;
+             ucs_list_next_item(&next, ' ', name, sizeof(name));) {
+            if (ucp_config_option(name) == option && !ucp_config_is_first_name(name) &&
+                ucs_config_find(config, name) == NULL) {
+                ucp_config_print_option(config, &alias, stream, flags);
+            }
+        }
+    }
+}
+
 void ucp_config_print(const ucp_config_t *config, FILE *stream, const char *title,
                       ucs_config_print_flags_t print_flags)
 {
@@ -203,6 +228,9 @@ void ucp_config_print(const ucp_config_t *config, FILE *stream, const char *titl
     ucp_for_each_option(option)
     {
         ucp_config_print_option(settings, option, stream, print_flags);
+    }
+    if (print_flags & UCS_CONFIG_PRINT_HIDDEN) {
+        ucp_config_print_hidden(settings, stream, print_flags);
     }
     /* Clients expect to read back whatever they have set. */
     for (const ucs_setting_t *s = settings->settings; s != NULL; s = s->next) {
