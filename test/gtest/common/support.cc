@@ -3,6 +3,7 @@
 #include <dirent.h>
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -228,6 +229,14 @@ std::vector<std::string> list_directory(const std::string &path)
 size_t open_descriptors()
 {
     return list_directory("/proc/self/fd").size() - 1; // one is the listing's own
+}
+
+bool cross_memory_works()
+{
+    char byte   = 0;
+    iovec piece = {&byte, 1};
+
+    return process_vm_readv(getpid(), &piece, 1, &piece, 1, 0) == 1;
 }
 
 size_t resident_bytes()

@@ -119,6 +119,8 @@ testing::AssertionResult contains(const std::string &text, const std::string &pa
 std::vector<std::string> list_directory(const std::string &path);
 size_t open_descriptors();
 size_t resident_bytes();
+// Whether this process may copy from itself with process_vm_readv.
+bool cross_memory_works();
 
 } // namespace test
 

@@ -59,13 +59,12 @@ TEST_P(Sockets, MayMoveOneByteInEachCall)
 
 TEST_P(ShortCopies, AreMadeGoodWithMessages)
 {
+    if (!cross_memory_works()) {
+        GTEST_SKIP() << "this host denies cross-memory copies";
+    }
     warm_up();
     Region region(receiver(), 3 * MiB, Memory::heap);
     Key key(ep(), region);
-    transfer(ep(), receiver(), MiB);
-    if (!contains(printed_by([&](FILE *out) { ucp_ep_print_info(ep(), out); }), "zero-copy")) {
-        GTEST_SKIP() << "this host denies cross-memory copies";
-    }
     fake_host.copy_bytes = 10000;
     for (size_t size : {20000, 3000000}) {
         fake_host.cut_calls = 0;
