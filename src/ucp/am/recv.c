@@ -145,7 +145,7 @@ static void ucp_am_on_fetched(void *handle, ucs_status_t status, void *user_data
     }
 }
 
-/* An old handler knows of no rendezvous, so the data is fetched for it. */
+/* For an old handler, which knows of no rendezvous, and for a long eager message. */
 static void ucp_am_fetch(ucp_conn_t *conn, ucp_wire_am_t wire, const ucp_wire_offer_t *offer)
 {
     wire.header_length     = 0;
@@ -175,7 +175,8 @@ static void ucp_am_on_whole(ucp_conn_t *conn, ucp_desc_t *desc)
     } else if (wire.header_length > desc->length ||
                (is_rndv && !ucp_wire_offer_is_valid(offer, length))) {
         ucp_conn_reject_message(conn, "active message");
-    } else if (is_rndv && ucp_am_handler(conn->worker, wire.id)->old_callback != NULL) {
+    } else if (is_rndv && ((wire.flags & UCP_WIRE_AM_FETCH) ||
+                           ucp_am_handler(conn->worker, wire.id)->old_callback != NULL)) {
         ucp_am_fetch(conn, wire, offer);
     } else {
         desc->length = is_rndv ? offer->length : length;

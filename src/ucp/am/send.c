@@ -6,7 +6,8 @@
 
 #include <stdlib.h>
 
-#define UCP_AM_MAX_JOINED 256 /* data and header that are put together on the stack */
+#define UCP_AM_MAX_JOINED  256             /* data and header that are put together on the stack */
+#define UCP_AM_MIN_FETCHED (256 * UCS_KIB) /* more than a shared-memory ring holds */
 
 /* Keeps what is left of the header, behind `prefix`: the caller's may go when the call returns. */
 static ucs_status_t ucp_am_keep_header(ucp_request_t *request, const void *prefix, size_t length)
@@ -121,6 +122,45 @@ static ucs_status_t ucp_am_advance(ucp_request_t *request)
     return status == UCS_OK ? ucp_eager_sent(request) : status;
 }
 
+/* An eager message that is longer than the ring needs both ends to take turns, and each turn costs
+ * a time slice where they share a core. So the peer fetches it, if it can, in one copy. */
+static bool ucp_am_should_be_fetched(const ucp_request_t *request, const ucp_conn_t *conn)
+{
+    return request->data.length >= UCP_AM_MIN_FETCHED &&
+           (request->am.flags & UCP_AM_SEND_FLAG_EAGER) && request->am.header_left == 0 &&
+           ucp_data_is_flat(&request->data) && ucp_conn_can_send(conn) &&
+           request->data.length >= conn->rndv_threshold && (conn->lane->caps & UCT_LANE_CAP_GET) &&
+           !conn->lane->iface->transport->is_network;
+}
+
+/* Keeps later messages behind a fetched one, whose request id is in `peer_id`. */
+static ucs_status_t ucp_am_advance_gate(ucp_request_t *gate)
+{
+    if (ucp_conn_find_request(gate->conn, gate->peer_id) != NULL) {
+        gate->conn->is_observed = true;
+        return UCS_ERR_NO_RESOURCE;
+    }
+    ucp_request_finish(gate);
+    return UCS_OK;
+}
+
+static void ucp_am_issue_fetched(ucp_request_t *request, ucp_ep_t *ep)
+{
+    request->am.wire.flags |= UCP_WIRE_AM_FETCH;
+    ucp_request_issue(request, ep, ucp_am_advance_rts);
+    if (ep->conn->status != UCS_OK) {
+        return;
+    }
+    ucp_request_t *gate =
+        ucp_request_name(request) == UCS_OK ? ucp_request_get_internal(ep->worker) : NULL;
+    if (gate == NULL) {
+        ucp_conn_abort(ep->conn, UCS_ERR_NO_MEMORY);
+        return;
+    }
+    gate->peer_id = request->id;
+    ucp_request_issue(gate, ep, ucp_am_advance_gate);
+}
+
 UCS_INLINE ucp_wire_am_t ucp_am_wire(unsigned id, size_t header_length, uint32_t flags)
 {
     return (ucp_wire_am_t){(uint16_t)id, flags & UCP_AM_SEND_FLAG_REPLY ? UCP_WIRE_AM_REPLY : 0,
@@ -170,7 +210,11 @@ static UCS_NOINLINE ucs_status_ptr_t ucp_am_send(ucp_ep_t *ep, unsigned id, cons
     request->am.header      = header;
     request->am.header_left = header_length;
     request->am.flags       = flags;
-    ucp_request_issue(request, ep, ucp_am_advance);
+    if (ucp_am_should_be_fetched(request, ep->conn)) {
+        ucp_am_issue_fetched(request, ep);
+    } else {
+        ucp_request_issue(request, ep, ucp_am_advance);
+    }
     if (request->state == UCP_STATE_QUEUED && request->am.header_left > 0 &&
         ucp_am_keep_header(request, NULL, 0) != UCS_OK) {
         ucp_conn_abort(ep->conn, UCS_ERR_NO_MEMORY);

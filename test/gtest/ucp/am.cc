@@ -231,3 +231,43 @@ TEST_P(Am, MisuseIsRefused)
     EXPECT_EQ(UCS_ERR_BUSY, status);
     EXPECT_LOGGED("from a callback");
 }
+
+class RemoteAm : public Am
+{
+};
+
+UCP_INSTANTIATE(RemoteAm, two_workers);
+
+// MPICH 4.0 sends accumulates like this. Peers that share a core pay a time slice for each turn.
+TEST_P(RemoteAm, ALongEagerMessageTakesFewTurnsAndKeepsItsPlace)
+{
+    for (const char *scheme : {"get_zcopy", "put_zcopy", "am"}) {
+        Node target(NodeOptions(options).set("RNDV_SCHEME", scheme));
+        Endpoint &out = sender().connect(target.address());
+        transfer(out, target);
+        std::vector<Bytes> seen;
+        const AmHandler note = [&](const ActiveMessage &message) {
+            EXPECT_FALSE(message.is_rendezvous());
+            seen.push_back(message.bytes());
+            return UCS_OK;
+        };
+        set_handler(target, 1, note);
+        const Bytes data[] = {pattern(8 * MiB), pattern(8), pattern(MiB, 2), pattern(MiB, 3), {}};
+        Ops sends;
+        for (const Bytes &bytes : data) {
+            sends.push_back(
+                am_send(out, 1, none, bytes, Param().with_flags(UCP_AM_SEND_FLAG_EAGER)));
+        }
+        if (GetParam().name == "shm" && *scheme == 'g' && cross_memory_works()) {
+            Pause without_a_core(sender());
+            settle();
+            EXPECT_EQ(1u, seen.size());
+        }
+        ASSERT_OK(flush_close(out).wait());
+        ASSERT_OK(wait_all(sends));
+        progress_until([&] { return seen.size() == std::size(data); });
+        for (size_t i = 0; i < seen.size(); i++) {
+            EXPECT_TRUE(same(data[i], seen[i])) << scheme << ", message " << i;
+        }
+    }
+}
