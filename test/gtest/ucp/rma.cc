@@ -377,6 +377,35 @@ TEST_P(RemoteRma, TheTargetRefusesAKeyAfterUnmap)
     transfer(ep(), receiver());
 }
 
+TEST_P(RemoteRma, ALargeTransferAfterUnmapChangesNothing)
+{
+    if (GetParam().name == "env") {
+        GTEST_SKIP() << "an RDMA adapter has its own answer to a stale key";
+    }
+    warm_up();
+    const Bytes zeros(MiB), data = pattern(MiB);
+    for (bool was_used : {false, true}) {
+        Window window(*this, MiB, Memory::heap), other(*this, MiB, Memory::heap);
+        if (was_used) {
+            ASSERT_OK(put(ep(), zeros, window.address(), window.key).wait());
+            ASSERT_OK(flush(ep()).wait());
+        }
+        window.unmap();
+        Window successor(*this, 8, Memory::heap); // may take over the bookkeeping's memory
+        Bytes dest = data;
+        EXPECT_OK(put(ep(), data, window.address(), window.key).wait());
+        EXPECT_EQ(UCS_ERR_INVALID_ADDR, flush(ep()).wait());
+        EXPECT_LOGGED("unmapped");
+        EXPECT_TRUE(same(zeros, window.data));
+        EXPECT_EQ(UCS_ERR_INVALID_ADDR, get(ep(), dest, window.address(), window.key).wait());
+        EXPECT_TRUE(same(data, dest));
+
+        ASSERT_OK(put(ep(), data, other.address(), other.key).wait());
+        ASSERT_OK(flush(ep()).wait());
+        EXPECT_TRUE(same(data, other.data));
+    }
+}
+
 TEST_P(RemoteRma, AnotherPeersKeyChangesNothing)
 {
     warm_up();
