@@ -410,6 +410,51 @@ TEST_P(Tag, AllocatedRequestsCanBeUsedAndQueried)
     EXPECT_OK(wait_request(request));
 }
 
+TEST_P(Tag, ABlockingSendWaitsForItsReceiveOnlyFromItsOwnThreshold)
+{
+    const struct {
+        const char *name, *value;
+        size_t size;
+        bool is_blocking, waits;
+    } cases[] = {{"RNDV_THRESH", "auto", 256 * KiB - 1, true, false},
+                 {"RNDV_THRESH", "auto", 4 * MiB, true, true},
+                 {"RNDV_THRESH", "64k", 100000, true, true},
+                 {"RNDV_THRESH", "8m", 4 * MiB, true, false},
+                 {"RNDV_SEND_NBR_THRESH", "4m", 4 * MiB - 1, true, false},
+                 {"RNDV_SEND_NBR_THRESH", "4m", 4 * MiB, true, true},
+                 {"RNDV_SEND_NBR_THRESH", "4m", 4 * MiB - 1, false, true}};
+    for (const auto &one : cases) {
+        SCOPED_TRACE("case " + std::to_string(&one - cases));
+        Node source(NodeOptions(options).set(one.name, one.value));
+        Node &target  = is_self() ? source : receiver();
+        Endpoint &out = source.connect(target.address());
+        Bytes data    = pattern(one.size), dest(one.size);
+        Op send =
+            tag_send(out, data, 1, Param().with(one.is_blocking ? UCP_OP_ATTR_FLAG_FAST_CMPL : 0));
+        void *old            = ucp_request_alloc(source.worker);
+        ucs_status_t started = !one.is_blocking ? UCS_OK
+                                                : ucp_tag_send_nbr(out, data.data(), data.size(),
+                                                                   ucp_dt_make_contig(1), 2, old);
+        auto old_is_done     = [&] {
+            return started == UCS_OK || ucp_request_check_status(old) == UCS_OK;
+        };
+        await_message(target, 1, false);
+        if (one.waits) {
+            settle();
+            EXPECT_FALSE(send.done() || (one.is_blocking && old_is_done()));
+        } else {
+            progress_until([&] { return send.done() && old_is_done(); });
+        }
+        for (ucp_tag_t tag = 1; tag <= 1u + one.is_blocking; tag++) {
+            ASSERT_OK(tag_recv(target, dest, tag).wait());
+            EXPECT_TRUE(same(data, dest));
+        }
+        ASSERT_OK(send.wait());
+        progress_until(old_is_done);
+        ucp_request_free(old);
+    }
+}
+
 TEST(Datatype, QueryGivesThePackedSize)
 {
     for (Layout layout : LAYOUTS) {
