@@ -62,6 +62,7 @@ TEST_P(ShortCopies, AreMadeGoodWithMessages)
     if (!cross_memory_works()) {
         GTEST_SKIP() << "this host denies cross-memory copies";
     }
+    options.set("RNDV_THRESH", "16k").set("ZCOPY_THRESH", "16k");
     warm_up();
     Region region(receiver(), 3 * MiB, Memory::heap);
     Key key(ep(), region);
