@@ -164,18 +164,25 @@ static void open_two(void)
     one_message();
 }
 
+static double pss_after_pile(const char *buffer, size_t size)
+{
+    for (int i = 0; i < MESSAGES; i++) {
+        finish_between(worker, peer, ucp_tag_send_nbx(ep, buffer, size, 1, &plain));
+    }
+    one_message();
+    return pss_bytes();
+}
+
+/* Of a second pile, so that a transport's own buffers do not count. */
 static double unexpected_bytes(long size)
 {
     char *buffer = new_buffer((size_t)size);
 
     open_two();
-    double before = pss_bytes();
-    for (int i = 0; i < MESSAGES; i++) {
-        finish_between(worker, peer, ucp_tag_send_nbx(ep, buffer, (size_t)size, 1, &plain));
-    }
-    one_message();
+    double first = pss_after_pile(buffer, (size_t)size);
+    double both  = pss_after_pile(buffer, (size_t)size);
     free(buffer);
-    return (pss_bytes() - before) / MESSAGES;
+    return (both - first) / MESSAGES;
 }
 
 static double endpoint_bytes(long count)
