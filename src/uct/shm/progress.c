@@ -239,15 +239,30 @@ UCS_INLINE bool uct_shm_has_chores(const uct_shm_iface_t *iface)
            !ucs_list_is_empty(&iface->waiting);
 }
 
+/* A message is often answered by one as long. All lines of both can travel at once, while the
+ * first is handled. A string copy does better without this. */
+UCS_INLINE void uct_shm_rx_fetch_ahead(const uct_shm_lane_t *lane)
+{
+    uint64_t word = uct_shm_record_peek(lane);
+    size_t size   = sizeof(word) + ((uint32_t)word >> 8);
+
+    ucs_prefetch_to_write(lane->tx.place);
+    if (size > UCT_SHM_LINE && size < UCT_SHM_LONG_MESSAGE && lane->tx.place != NULL) {
+        for (size_t offset = UCT_SHM_LINE; offset < size; offset += UCT_SHM_LINE) {
+            __builtin_prefetch(lane->rx.place + offset);
+            ucs_prefetch_to_write(lane->tx.place + offset);
+        }
+    }
+}
+
 static UCS_NOINLINE unsigned uct_shm_progress_from(uct_shm_iface_t *iface, unsigned first)
 {
     uct_shm_lane_t *lane = iface->hot[first];
     const char *answer   = lane->tx.place;
 
-    /* A message is often answered: the answer's line can travel while this one is handled. A peer
-     * that is near has polled it back by then, so ask again. */
-    ucs_prefetch_to_write(answer);
+    uct_shm_rx_fetch_ahead(lane);
     unsigned count = uct_shm_rx_drain(lane);
+    /* A peer that is near has polled the answer's first line back by now. */
     if (lane->tx.place == answer) {
         ucs_prefetch_to_write(answer);
     }

@@ -10,9 +10,7 @@
 /* A large ring goes to a lane that stays busy, not to each one of a passing all-to-all. */
 #define UCT_SHM_GROW_AFTER (256 * UCS_KIB)
 
-/* By this size memcpy is a string copy, which is fastest between equal places in two lines. */
-#define UCT_SHM_LONG_MESSAGE (3 * UCS_KIB)
-#define UCT_SHM_LONG_EXTRA   (sizeof(uct_shm_long_t) + UCT_SHM_LINE - 1)
+#define UCT_SHM_LONG_EXTRA (sizeof(uct_shm_long_t) + UCT_SHM_LINE - 1)
 
 /* What an inject's payload has of the first line. */
 #define UCT_SHM_FIRST_LINE (UCT_SHM_LINE - 2 * sizeof(uint64_t))

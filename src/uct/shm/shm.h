@@ -15,6 +15,9 @@
 /* Half of the smallest shared copy must take much longer than a system call. */
 #define UCT_SHM_MIN_JOB (32 * UCS_KIB)
 
+/* By this size memcpy is a string copy, which is fastest between equal places in two lines. */
+#define UCT_SHM_LONG_MESSAGE (3 * UCS_KIB)
+
 /* Record ids beyond those of messages. */
 enum {
     UCT_SHM_RECORD_JUMP = UCT_MESSAGE_IDS, /* go on at the line that the length field gives */
@@ -94,6 +97,8 @@ typedef struct {
     struct {
         ucs_time_t proven_at; /* when the pid was last the peer's and readable; 0 for never */
         bool has_waited;
+        uint8_t unhelped;       /* jobs in a row */
+        uint8_t alone;          /* copies to make before asking again */
         bool no_helper;         /* the peer may not reach us */
         uct_completion_t *comp; /* while the helper holds the last chunks of a job */
         uct_rma_t rma;
