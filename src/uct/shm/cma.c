@@ -14,6 +14,8 @@
 /* What the leader copies while its call for help travels. */
 #define UCT_SHM_HEAD_START (4 * UCS_KIB)
 
+#define UCT_SHM_MAX_UNHELPED 6 /* from then on, one short copy in 17 asks for help */
+
 /* About as long as a chunk takes; a helper slower than that has lost its core. */
 #define UCT_SHM_HELPER_PATIENCE (100 * UCS_USEC)
 
@@ -230,6 +232,10 @@ static ucs_status_t uct_shm_job_lead(uct_shm_lane_t *lane, bool is_put, const uc
         lane->cma.done += length;
     } while (++ours < chunks && uct_shm_job_claim(job, true) >= 0);
     lane->cma.helper_chunks = chunks - ours;
+    /* A peer that computes, or shares our core, only costs us the second system call. */
+    lane->cma.unhelped =
+        ours == 2 && chunks == 2 ? ucs_min(lane->cma.unhelped + 1, UCT_SHM_MAX_UNHELPED) : 0;
+    lane->cma.alone = (uint8_t)(UCS_BIT(lane->cma.unhelped) / 4);
 
     for (ucs_time_t limit = 0; !uct_shm_job_is_over(lane); ucs_cpu_relax()) {
         ucs_time_t now = ucs_time_now();
@@ -260,6 +266,10 @@ static ucs_status_t uct_shm_cma_copy(uct_shm_lane_t *lane, bool is_put, const uc
     }
     bool wants_help = rma->length >= UCT_SHM_MIN_JOB && !lane->super.watched &&
                       !lane->cma.no_helper && lane->cma.comp == NULL;
+    if (wants_help && lane->cma.alone > 0 && rma->length < UCT_SHM_MAX_CHUNK) {
+        lane->cma.alone--;
+        wants_help = false;
+    }
     if (wants_help && lane->rx.slot != NULL) {
         return uct_shm_job_lead(lane, is_put, rma, comp);
     }
