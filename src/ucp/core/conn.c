@@ -71,7 +71,7 @@ void ucp_conn_refresh(ucp_conn_t *conn)
         return;
     }
     conn->rndv_threshold =
-        ucp_rndv_threshold(conn->worker, conn->lane->iface, conn->ep->address, false);
+        ucp_rndv_threshold(conn->worker, conn->lane->iface, conn->ep->address, 0);
     if (ucs_list_is_empty(&conn->pending) && conn->lane->max_inject > 0 &&
         !(conn->peer_flags & UCP_NOTICE_THROTTLE)) {
         conn->inject_limit = ucs_min(conn->lane->max_inject + 1, conn->rndv_threshold);

@@ -31,8 +31,9 @@ static void ucp_print_path(FILE *stream, const ucp_ep_t *ep, const uct_iface_t *
     const uct_resource_t *resource = lane != NULL ? lane->resource : iface->domain->resources;
     unsigned scheme                = ep->worker->context->config.rndv_scheme;
     bool can_get     = lane != NULL ? lane->caps & UCT_LANE_CAP_GET : iface->transport->get != NULL;
-    size_t threshold = ucp_rndv_threshold(ep->worker, iface, ep->address, false);
-    size_t blocking  = ucp_rndv_threshold(ep->worker, iface, ep->address, true);
+    size_t threshold = ucp_rndv_threshold(ep->worker, iface, ep->address, 0);
+    size_t blocking  = ucp_rndv_threshold(ep->worker, iface, ep->address,
+                                          ep->worker->context->config.rndv_blocking_thresh);
     char why[1024]   = "";
 
     fprintf(stream, "#   transport: %s/%s\n", resource->transport, resource->device);
@@ -41,6 +42,10 @@ static void ucp_print_path(FILE *stream, const ucp_ep_t *ep, const uct_iface_t *
                      : scheme == UCP_RNDV_SCHEME_PUT_ZCOPY || scheme == UCP_RNDV_SCHEME_PUT_PPLN
                          ? "rendezvous, zero-copy write"
                          : "rendezvous, zero-copy read");
+    if (ucp_rndv_threshold(ep->worker, iface, ep->address, iface->max_eager_limit) > threshold) {
+        ucp_print_ranges(stream, "busy tag sender:", iface->max_eager_limit,
+                         "eager, while that measures faster", "rendezvous");
+    }
     if (blocking > threshold) {
         ucp_print_ranges(stream, "blocking tag send:", blocking, "eager", "rendezvous");
     }

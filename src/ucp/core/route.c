@@ -69,9 +69,8 @@ void ucp_route_explain(const ucp_worker_t *worker, const ucp_address_body_t *add
 }
 
 size_t ucp_rndv_threshold(const ucp_worker_t *worker, const uct_iface_t *iface,
-                          const ucp_address_body_t *address, bool is_blocking)
+                          const ucp_address_body_t *address, size_t at_least)
 {
-    uint64_t blocking = is_blocking ? worker->context->config.rndv_blocking_thresh : 0;
     const ucs_option_keyed_size_t *setting = &worker->context->config.rndv_thresh;
     uint64_t threshold                     = setting->inter;
 
@@ -82,7 +81,7 @@ size_t ucp_rndv_threshold(const ucp_worker_t *worker, const uct_iface_t *iface,
     if (threshold != UCS_OPTION_AUTO) {
         return threshold;
     }
-    return ucs_max(iface->rndv_threshold, blocking == UCS_OPTION_AUTO ? 0 : blocking);
+    return ucs_max(iface->rndv_threshold, at_least == UCS_OPTION_AUTO ? 0 : at_least);
 }
 
 size_t ucp_zcopy_threshold(const ucp_worker_t *worker, const uct_iface_t *iface)

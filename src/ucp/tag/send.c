@@ -39,10 +39,14 @@ static bool ucp_tag_is_long(const ucp_request_t *request)
 {
     const ucp_conn_t *conn = request->conn;
 
-    return request->data.length >= conn->rndv_threshold &&
-           (!request->tag.is_blocking ||
-            request->data.length >=
-                ucp_rndv_threshold(conn->worker, conn->lane->iface, conn->ep->address, true));
+    if (request->data.length < conn->rndv_threshold) {
+        return false;
+    }
+    size_t blocking =
+        request->tag.is_blocking ? conn->worker->context->config.rndv_blocking_thresh : 0;
+    return request->data.length >= ucp_rndv_threshold(conn->worker, conn->lane->iface,
+                                                      conn->ep->address,
+                                                      ucs_max(blocking, conn->lane->eager_limit));
 }
 
 /* The protocol is chosen here and not in the call, since only now is there a lane. */

@@ -62,10 +62,11 @@ struct uct_iface {
     /* Set by iface_open. */
     uint8_t address_length;
     uint8_t address[UCT_MAX_ADDRESS];
-    size_t rndv_threshold; /* from this size on, a rendezvous beats an eager send */
-    size_t rma_threshold;  /* from this size on, put and get beat messages */
-    double latency;        /* seconds: a nominal figure, like the bandwidth */
-    double bandwidth;      /* bytes per second */
+    size_t rndv_threshold;  /* from this size on, a rendezvous beats an eager send */
+    size_t max_eager_limit; /* that a lane may come to have */
+    size_t rma_threshold;   /* from this size on, put and get beat messages */
+    double latency;         /* seconds: a nominal figure, like the bandwidth */
+    double bandwidth;       /* bytes per second */
 };
 
 /* One iface of another worker, or of this one, as that worker's address describes it. */
@@ -103,6 +104,7 @@ struct uct_lane {
     uint32_t max_message; /* header and payload of a send */
     size_t max_rma;       /* bytes in one get or put */
     unsigned caps;
+    uint32_t eager_limit; /* if not 0, eager sends below it have been beating rendezvous */
     /* Set by the caller, perhaps later: either end handles peer failure. The transport then
      * notices a dead peer even when idle, and `closed` never waits for the peer. */
     bool watched;

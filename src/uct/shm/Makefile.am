@@ -13,4 +13,5 @@ libuct_la_SOURCES += \
     src/uct/shm/send.c \
     src/uct/shm/shm.c \
     src/uct/shm/shm.h \
+    src/uct/shm/trial.c \
     src/uct/shm/wake.c

@@ -150,7 +150,9 @@ void uct_shm_cma_help(uct_shm_lane_t *lane)
         return;
     }
     while ((index = uct_shm_job_claim(job, false)) >= 0) {
-        size_t offset = (size_t)index * job->chunk;
+        size_t offset    = (size_t)index * job->chunk;
+        ucs_time_t start = ucs_time_now();
+        size_t sent      = job->to_helper ? 0 : job->length;
         bool copied =
             offset < job->length &&
             uct_shm_cma_guarded(lane, !job->to_helper, (void *)(job->helper_address + offset),
@@ -160,6 +162,9 @@ void uct_shm_cma_help(uct_shm_lane_t *lane)
         __atomic_add_fetch(&job->helped, 1, __ATOMIC_RELEASE);
         if (!copied) {
             return;
+        }
+        if (sent > 0) {
+            uct_shm_trial_note_help(lane, sent, ucs_time_now() - start);
         }
     }
 }

@@ -317,6 +317,9 @@ static unsigned uct_shm_check_peers(uct_shm_iface_t *iface, ucs_time_t now, bool
         if (lane->tx.slot == NULL || lane->peer_dead || !(all || lane->super.watched)) {
             continue;
         }
+        if (all) {
+            uct_shm_trial_reset(lane);
+        }
         lane->peer_dead = !uct_shm_inbox_is_alive(lane->peer, now);
         if (lane->peer_dead ||
             (lane->failure == UCS_OK && lane->rx.slot == NULL &&

@@ -152,6 +152,14 @@ bool uct_shm_tx_has_room(const uct_shm_lane_t *lane)
     return lane->tx.end - lane->tx.place > wanted || reader - lane->tx.start > wanted;
 }
 
+bool uct_shm_tx_enlarge(uct_shm_lane_t *lane)
+{
+    lane->tx.carried = UCT_SHM_GROW_AFTER;
+    lane->tx.cramped = true;
+    uct_shm_tx_make_room(lane, 0);
+    return lane->tx.start != lane->tx.slot->ring;
+}
+
 bool uct_shm_tx_ask_help(uct_shm_lane_t *lane)
 {
     return uct_shm_tx_reserve(lane, 0) && uct_shm_tx_commit(lane, UCT_SHM_RECORD_HELP, 0);
@@ -206,6 +214,10 @@ static bool uct_shm_tx_write(uct_shm_lane_t *lane, const uct_message_t *message)
     length                = message->length;
     if (message->pack != NULL) {
         length = message->pack(payload, length, (void *)message->payload);
+    } else if (uct_shm_trial_times_record(lane)) {
+        ucs_time_t start = ucs_time_now();
+        memcpy(payload, message->payload, length);
+        uct_shm_trial_note_record(lane, length, ucs_time_now() - start);
     } else {
         memcpy(payload, message->payload, length);
     }

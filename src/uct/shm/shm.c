@@ -208,10 +208,11 @@ static ucs_status_t uct_shm_iface_open(uct_domain_t *domain, uct_worker_t *worke
     iface->super.address_length = sizeof(iface->address);
     /* Where lines cross slowly, one copy by the kernel is no slower than two of ours as soon as a
      * message takes several records. Elsewhere it needs the help of both cores. */
-    iface->super.rndv_threshold = ucs_copy_waits_for_lines() ? 9 * UCS_KIB : UCT_SHM_MIN_JOB;
-    iface->super.rma_threshold  = 16 * UCS_KIB;
-    iface->super.latency        = 100e-9;
-    iface->super.bandwidth      = 10e9;
+    iface->super.rndv_threshold  = ucs_copy_waits_for_lines() ? 9 * UCS_KIB : UCT_SHM_MIN_JOB;
+    iface->super.max_eager_limit = ucs_copy_waits_for_lines() ? 0 : UCT_SHM_LARGE_SIZE;
+    iface->super.rma_threshold   = 16 * UCS_KIB;
+    iface->super.latency         = 100e-9;
+    iface->super.bandwidth       = 10e9;
     if (iface->is_standby) {
         uct_poller_schedule(&iface->super.poller, 0);
     } else {

@@ -63,6 +63,13 @@ typedef enum {
 } uct_shm_heat_t;
 
 typedef struct {
+    size_t copied_bytes; /* of the messages that we helped the peer to read */
+    ucs_time_t copy_time;
+    uint8_t records; /* long ones; only a few are timed */
+    uint8_t doubts;
+} uct_shm_trial_t;
+
+typedef struct {
     uct_lane_t super;
 
     struct {
@@ -107,6 +114,7 @@ typedef struct {
         uint32_t helper_chunks;
         ucs_status_t status;
     } cma;
+    uct_shm_trial_t trial;
 
     ucs_list_t link;
     ucs_list_t waiting_link;
@@ -175,6 +183,7 @@ UCS_INLINE bool uct_shm_lane_has_record(const uct_shm_lane_t *lane)
 /* send.c */
 void uct_shm_tx_init(uct_shm_lane_t *lane, uct_shm_slot_t *slot);
 bool uct_shm_tx_has_room(const uct_shm_lane_t *lane);
+bool uct_shm_tx_enlarge(uct_shm_lane_t *lane); /* false if no large ring is free */
 bool uct_shm_tx_ask_help(uct_shm_lane_t *lane);
 bool uct_shm_inject(uct_lane_t *base, uint8_t id, uint64_t header, const void *payload,
                     size_t length);
@@ -185,6 +194,16 @@ unsigned uct_shm_progress(uct_poller_t *poller);
 unsigned uct_shm_tick(uct_poller_t *poller, ucs_time_t now);
 ucs_status_t uct_shm_arm(uct_poller_t *poller, ucs_time_t *deadline);
 void uct_shm_lane_cool(uct_shm_lane_t *lane);
+
+/* trial.c */
+void uct_shm_trial_reset(uct_shm_lane_t *lane);
+void uct_shm_trial_note_help(uct_shm_lane_t *lane, size_t length, ucs_time_t spent);
+void uct_shm_trial_note_record(uct_shm_lane_t *lane, size_t length, ucs_time_t spent);
+
+UCS_INLINE bool uct_shm_trial_times_record(uct_shm_lane_t *lane)
+{
+    return lane->super.eager_limit != 0 && ++lane->trial.records % 7 == 0;
+}
 
 /* wake.c */
 ucs_status_t uct_shm_wake_listen(uct_shm_iface_t *iface);

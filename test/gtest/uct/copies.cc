@@ -172,5 +172,33 @@ TEST_P(Copy, AShortCopyIsNeverASuccess)
 INSTANTIATE_TEST_SUITE_P(, Copy, testing::Values(4 * KiB, 3 * MiB),
                          testing::PrintToStringParamName());
 
+class MiddleCopy : public Copy
+{
+};
+
+TEST_P(MiddleCopy, OnlyAnOwnerThatHelpsTriesItsRingAndNotForLong)
+{
+    if (owner.iface->max_eager_limit == 0) {
+        GTEST_SKIP() << "this CPU makes no trial of the ring";
+    }
+    for (int i = 0; i < 100; i++) {
+        ASSERT_OK(transfer(false));
+        run_until_idle();
+        ASSERT_EQ(0u, far->lane->eager_limit);
+    }
+    for (Deadline deadline; far->lane->eager_limit == 0; deadline.check()) {
+        before_copy = [&] { return progress_owner(), true; };
+        ASSERT_OK(transfer(false));
+    }
+    EXPECT_EQ(owner.iface->max_eager_limit, far->lane->eager_limit);
+    EXPECT_GT(far->lane->max_message, 8 * KiB) << "it has moved to a large ring";
+    far->send(1, pattern(8 * KiB));
+    run_until([&] { return near.messages.size() == 2 && far->lane->eager_limit == 0; });
+    EXPECT_TRUE(same(pattern(8 * KiB), near.messages[1].data));
+}
+
+INSTANTIATE_TEST_SUITE_P(, MiddleCopy, testing::Values(64 * KiB),
+                         testing::PrintToStringParamName());
+
 } // namespace
 } // namespace test
