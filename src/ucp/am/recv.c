@@ -145,11 +145,14 @@ static void ucp_am_on_fetched(void *handle, ucs_status_t status, void *user_data
     }
 }
 
-/* For an old handler, which knows of no rendezvous, and for a long eager message. */
+/* For an old handler, which knows of no rendezvous, and for a long eager message. The first bytes
+ * of the latter may come behind the offer, in the header's place. */
 static void ucp_am_fetch(ucp_conn_t *conn, ucp_wire_am_t wire, const ucp_wire_offer_t *offer)
 {
-    wire.header_length     = 0;
-    ucp_desc_t *desc       = ucp_am_get_desc(conn, wire, offer->length);
+    size_t ahead = wire.flags & UCP_WIRE_AM_FETCH ? wire.header_length : 0;
+
+    wire.header_length = 0;
+    ucp_desc_t *desc   = ucp_am_get_desc(conn, wire, ahead + ucs_min(offer->length, PTRDIFF_MAX));
     ucp_request_t *request = desc == NULL ? NULL : ucp_request_get_internal(conn->worker);
 
     if (request == NULL) {
@@ -158,7 +161,8 @@ static void ucp_am_fetch(ucp_conn_t *conn, ucp_wire_am_t wire, const ucp_wire_of
     }
     request->callback.send = ucp_am_on_fetched;
     request->user_data     = desc;
-    ucp_data_init_bytes(&request->data, desc->data, desc->length);
+    memcpy(desc->data, (const char *)offer + ucp_wire_offer_size(offer), ahead);
+    ucp_data_init_bytes(&request->data, desc->data + ahead, offer->length);
     ucp_rndv_receive(request, conn, offer);
 }
 

@@ -124,13 +124,17 @@ static ucs_status_t ucp_am_advance(ucp_request_t *request)
 
 /* An eager message that is longer than the ring needs both ends to take turns, and each turn costs
  * a time slice where they share a core. So the peer fetches it, if it can, in one copy. */
-static bool ucp_am_should_be_fetched(const ucp_request_t *request, const ucp_conn_t *conn)
+static bool ucp_am_should_be_fetched(const ucp_request_t *request, const ucp_conn_t *conn,
+                                     size_t count)
 {
+    const ucp_dt_iov_t *iov = (const ucp_dt_iov_t *)request->data.buffer;
+
     return request->data.length >= UCP_AM_MIN_FETCHED &&
            (request->am.flags & UCP_AM_SEND_FLAG_EAGER) && request->am.header_left == 0 &&
-           ucp_data_is_flat(&request->data) && ucp_conn_can_send(conn) &&
-           request->data.length >= conn->rndv_threshold && (conn->lane->caps & UCT_LANE_CAP_GET) &&
-           !conn->lane->iface->transport->is_network;
+           (request->data.kind == UCP_DATA_IOV ? count == 2 && iov->length <= UCP_AM_MAX_HEADER
+                                               : ucp_data_is_flat(&request->data)) &&
+           ucp_conn_can_send(conn) && request->data.length >= conn->rndv_threshold &&
+           (conn->lane->caps & UCT_LANE_CAP_GET) && !conn->lane->iface->transport->is_network;
 }
 
 /* Keeps later messages behind a fetched one, whose request id is in `peer_id`. */
@@ -146,6 +150,14 @@ static ucs_status_t ucp_am_advance_gate(ucp_request_t *gate)
 
 static void ucp_am_issue_fetched(ucp_request_t *request, ucp_ep_t *ep)
 {
+    /* The old API has no header, so its callers put theirs in front with an iov. */
+    if (request->data.kind == UCP_DATA_IOV) {
+        const ucp_dt_iov_t *iov        = (const ucp_dt_iov_t *)request->data.buffer;
+        request->am.header             = iov[0].buffer;
+        request->am.header_left        = iov[0].length;
+        request->am.wire.header_length = (uint32_t)iov[0].length;
+        ucp_data_init_bytes(&request->data, iov[1].buffer, iov[1].length);
+    }
     request->am.wire.flags |= UCP_WIRE_AM_FETCH;
     ucp_request_issue(request, ep, ucp_am_advance_rts);
     if (ep->conn->status != UCS_OK) {
@@ -210,7 +222,7 @@ static UCS_NOINLINE ucs_status_ptr_t ucp_am_send(ucp_ep_t *ep, unsigned id, cons
     request->am.header      = header;
     request->am.header_left = header_length;
     request->am.flags       = flags;
-    if (ucp_am_should_be_fetched(request, ep->conn)) {
+    if (ucp_am_should_be_fetched(request, ep->conn, count)) {
         ucp_am_issue_fetched(request, ep);
     } else {
         ucp_request_issue(request, ep, ucp_am_advance);

@@ -1,6 +1,7 @@
 // Active messages.
 #include "api_test.h"
 
+#include <array>
 #include <deque>
 
 using namespace test;
@@ -252,11 +253,18 @@ TEST_P(RemoteAm, ALongEagerMessageTakesFewTurnsAndKeepsItsPlace)
             return UCS_OK;
         };
         set_handler(target, 1, note);
-        const Bytes data[] = {pattern(8 * MiB), pattern(8), pattern(MiB, 2), pattern(MiB, 3), {}};
+        const Bytes data[] = {
+            pattern(8 * MiB), pattern(8), pattern(MiB, 2), pattern(MiB, 3), pattern(MiB, 4),
+            pattern(MiB, 5),  {}};
+        const size_t cuts[] = {40, 0, 0, 8 * KiB, 8 * KiB + 1, 0, 0};
+        std::deque<std::array<ucp_dt_iov_t, 2>> iovs;
         Ops sends;
-        for (const Bytes &bytes : data) {
+        for (size_t i = 0; i < std::size(data); i++) {
+            auto *start = const_cast<uint8_t *>(data[i].data());
+            iovs.push_back({{{start, cuts[i]}, {start + cuts[i], data[i].size() - cuts[i]}}});
+            Span span = cuts[i] > 0 ? Span(iovs.back().data(), 2, ucp_dt_make_iov()) : data[i];
             sends.push_back(
-                am_send(out, 1, none, bytes, Param().with_flags(UCP_AM_SEND_FLAG_EAGER)));
+                am_send(out, 1, none, span, Param().with_flags(UCP_AM_SEND_FLAG_EAGER)));
         }
         if (GetParam().name == "shm" && *scheme == 'g' && cross_memory_works()) {
             Pause without_a_core(sender());
