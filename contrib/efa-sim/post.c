@@ -25,8 +25,8 @@ static void sim_wr_start(struct ibv_qp_ex *ex)
 {
     sim_qp_t *qp = (sim_qp_t *)ex;
 
-    if (__atomic_exchange_n(&qp->is_in_batch, true, __ATOMIC_ACQUIRE)) {
-        sim_abort("two batches are open on one queue pair");
+    if (pthread_mutex_lock(&qp->batch_lock) == EDEADLK) {
+        sim_abort("a thread opens two batches on one queue pair, which would block");
     }
     qp->batch_size  = 0;
     qp->batch_error = 0;
@@ -129,7 +129,7 @@ static void sim_wr_set_inline(struct ibv_qp_ex *ex, void *address, size_t length
 
 static void sim_wr_abort(struct ibv_qp_ex *ex)
 {
-    __atomic_store_n(&((sim_qp_t *)ex)->is_in_batch, false, __ATOMIC_RELEASE);
+    pthread_mutex_unlock(&((sim_qp_t *)ex)->batch_lock);
 }
 
 /* An error undoes the whole batch. */
@@ -155,7 +155,6 @@ static int sim_wr_complete(struct ibv_qp_ex *ex)
 /* Unlike in a batch, the requests before a bad one are posted. */
 int sim_post_send(struct ibv_qp *base, struct ibv_send_wr *wr, struct ibv_send_wr **bad)
 {
-    SIM_LOCK(base->context);
     struct ibv_qp_ex *ex = (struct ibv_qp_ex *)base;
     sim_qp_t *qp         = (sim_qp_t *)base;
     int error            = 0;
@@ -223,6 +222,7 @@ void sim_post_install(sim_qp_t *qp, uint64_t operations)
 {
     struct ibv_qp_ex *ex = &qp->ex;
 
+    qp->batch_lock    = (pthread_mutex_t)PTHREAD_ERRORCHECK_MUTEX_INITIALIZER_NP;
     ex->wr_send       = operations & IBV_QP_EX_WITH_SEND ? sim_wr_send : NULL;
     ex->wr_send_imm   = operations & IBV_QP_EX_WITH_SEND_WITH_IMM ? sim_wr_send_imm : NULL;
     ex->wr_rdma_read  = operations & IBV_QP_EX_WITH_RDMA_READ ? sim_wr_read : NULL;

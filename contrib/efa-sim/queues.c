@@ -97,19 +97,24 @@ void sim_complete(uint32_t number, sim_completion_t completion)
     }
 }
 
-/* Into cq->current. A send queue's place is freed only now. */
-static int sim_cq_take(sim_cq_t *cq)
+/* A send queue's place is freed only now. */
+static int sim_cq_take(sim_cq_t *cq, sim_completion_t *taken)
 {
     sim_shared_cq_t *shared = &sim_fabric->cqs[cq->cq.handle];
 
-    if (shared->head == __atomic_load_n(&shared->tail, __ATOMIC_ACQUIRE)) {
+    if (__atomic_load_n(&shared->head, __ATOMIC_ACQUIRE) ==
+        __atomic_load_n(&shared->tail, __ATOMIC_ACQUIRE)) {
         return ENOENT;
     }
     SIM_LOCK(cq->cq.context);
-    cq->current = sim_fabric->completions[cq->cq.handle][shared->head++ % shared->depth];
+    if (shared->head == shared->tail) {
+        return ENOENT; /* another thread was quicker */
+    }
+    *taken = sim_fabric->completions[cq->cq.handle][shared->head % shared->depth];
+    __atomic_store_n(&shared->head, shared->head + 1, __ATOMIC_RELEASE);
     for (sim_qp_t *qp = sim_qps; qp != NULL; qp = qp->next) {
-        if (sim_fabric->qps[qp->ex.qp_base.qp_num].serial == cq->current.qp_serial) {
-            qp->unpolled -= !(cq->current.wc.opcode & IBV_WC_RECV);
+        if (sim_fabric->qps[qp->ex.qp_base.qp_num].serial == taken->qp_serial) {
+            qp->unpolled -= !(taken->wc.opcode & IBV_WC_RECV);
             return 0;
         }
     }
@@ -117,27 +122,28 @@ static int sim_cq_take(sim_cq_t *cq)
 }
 
 /* Polling drives the device too, and an idle poller makes way for its peers. */
-static int sim_cq_take_first(sim_cq_t *cq)
+static int sim_cq_take_first(sim_cq_t *cq, sim_completion_t *taken)
 {
     if (sim_engine_is_busy()) {
         SIM_LOCK(cq->cq.context);
         sim_engine_step();
     }
-    int error = sim_cq_take(cq);
+    int error = sim_cq_take(cq, taken);
     if (error == ENOENT && ++cq->idle_polls % 64 == 0) {
         sched_yield();
     }
     return error;
 }
 
-static int sim_poll_cq(struct ibv_cq *base, int most, struct ibv_wc *wc)
+static int sim_poll_cq(struct ibv_cq *cq, int most, struct ibv_wc *wc)
 {
-    sim_cq_t *cq = (sim_cq_t *)base;
-    int count    = 0;
-    int error    = 0;
+    sim_completion_t taken;
+    int count = 0;
+    int error = 0;
 
-    while (count < most && (error = count == 0 ? sim_cq_take_first(cq) : sim_cq_take(cq)) == 0) {
-        wc[count++] = cq->current.wc;
+    while (count < most &&
+           (error = (count == 0 ? sim_cq_take_first : sim_cq_take)((sim_cq_t *)cq, &taken)) == 0) {
+        wc[count++] = taken.wc;
     }
     return count == 0 && error == EINVAL ? -EINVAL : count;
 }
@@ -151,12 +157,12 @@ static int sim_cq_show(struct ibv_cq_ex *cq, int error)
 
 static int sim_start_poll(struct ibv_cq_ex *cq, struct ibv_poll_cq_attr *attr)
 {
-    return sim_cq_show(cq, sim_cq_take_first((sim_cq_t *)cq));
+    return sim_cq_show(cq, sim_cq_take_first((sim_cq_t *)cq, &((sim_cq_t *)cq)->current));
 }
 
 static int sim_next_poll(struct ibv_cq_ex *cq)
 {
-    return sim_cq_show(cq, sim_cq_take((sim_cq_t *)cq));
+    return sim_cq_show(cq, sim_cq_take((sim_cq_t *)cq, &((sim_cq_t *)cq)->current));
 }
 
 static void sim_end_poll(struct ibv_cq_ex *cq)

@@ -201,7 +201,7 @@ typedef struct sim_qp {
     unsigned unpolled; /* places in the send queue that are taken */
     uint64_t posted;
     uint64_t newest_executed;
-    bool is_in_batch;
+    pthread_mutex_t batch_lock; /* taken before the fabric's */
     int batch_error;
     unsigned batch_size;
     sim_request_t *batch;

@@ -28,15 +28,10 @@ gtest_on_device() {
 
 # srd_smoke RUNTIME PROFILE COUNTER: the device must show faults and COUNTER
 srd_smoke() {
-    local counter faults=(reordered rnr_errors)
-    local -x EFA_SIM_RNR=$EFA_SIM_RNR
-    # OpenSHMEM ends with one of its two workers unattended, which could not send a packet again.
-    if [[ $1 == *shmem ]]; then
-        EFA_SIM_RNR=0 faults=(reordered)
-    fi
+    local counter
     smoke "$1" 2 srd,self rma "EFA_SIM_PROFILE=$2" EFA_SIM_REPORT=1 MPIR_CVAR_NOLOCAL=1 \
         sh -c "LD_PRELOAD=\$LD_PRELOAD:$EFA_SIM_LIBRARY exec ./smoke-$1" || return
-    for counter in "$3" "${faults[@]}"; do
+    for counter in "$3" reordered rnr_errors; do
         grep -q "^efa-sim:.* $counter=[1-9]" job.log || return
     done
 }
@@ -49,8 +44,7 @@ unit_tests() {
         skip "ucp-$1/long sleeps" "without completion events, a sleep ends every millisecond"
         unfit+=':Wakeup.AnIdleWorkerStaysAsleep*:Wakeup.ASignalEnds*'
     fi
-    # Here senders may stop calling, and a refused packet is sent again only from a call.
-    gtest_on_device "contract-$1" '*Contract*' gtest_uct EFA_SIM_RNR=0
+    gtest_on_device "contract-$1" '*Contract*' gtest_uct
     gtest_on_device "teardown-$1" '*Real*' gtest_sim
     gtest_on_device "teardown-two-rails-$1" '*Real*' gtest_sim EFA_SIM_DEVICES=2
     gtest_on_device "ucp-$1" "*/env-$unfit" gtest_ucp LANEWAY_TEST_TLS=srd,self \

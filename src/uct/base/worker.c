@@ -78,7 +78,7 @@ unsigned uct_worker_run_ticks(uct_worker_t *worker)
         worker->clock_stride = ucs_min(2 * (uint64_t)worker->clock_stride, UCT_CLOCK_MAX_STRIDE);
     }
     worker->clock_countdown = worker->clock_stride;
-    worker->now             = now;
+    __atomic_store_n(&worker->now, now, __ATOMIC_RELAXED); /* other threads may look */
     if (now < worker->next_tick) {
         return 0;
     }

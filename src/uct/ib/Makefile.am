@@ -18,6 +18,7 @@ libuct_la_SOURCES += \
     src/uct/ib/rc/rc.h \
     src/uct/ib/srd/connect.c \
     src/uct/ib/srd/device.c \
+    src/uct/ib/srd/resend.c \
     src/uct/ib/srd/srd.c \
     src/uct/ib/srd/srd.h
 endif

@@ -32,7 +32,7 @@ BEGIN_C_DECLS
       "IP interface over which RC peers exchange queue-pair numbers. auto is the port's own, or " \
       "else the one that TCP prefers.") \
     X(uint, srd_rnr_retries, "SRD_RNR_RETRY_COUNT", "3", \
-      "Times that an EFA device sends a packet again to a peer without buffers; progress does " \
+      "Times that an EFA device sends a packet again to a peer without buffers; Laneway does " \
       "the rest. 7 is for ever, and lets a stalled peer hold up the closing of its endpoint.") \
     X(flag, srd_fresh_iova, "SRD_FRESH_IOVA", "y", \
       "Give each lent buffer a new device address, so that a reused key revives no old access.") \

@@ -50,8 +50,8 @@ bool uct_ib_receives_alloc(uct_ib_receives_t *receives, uct_ib_domain_t *domain,
     if ((receives->slots = calloc(depth, sizeof(uct_ib_slot_t))) == NULL) {
         return false;
     }
-    receives->depth = receives->num_spent = depth;
-    receives->batch                       = (unsigned)ucs_min(depth / 4, 64);
+    receives->depth = depth;
+    receives->batch = (unsigned)ucs_min(depth / 4, 64);
     for (size_t i = 0; i < depth; i++) {
         uct_ib_slot_t *slot = &receives->slots[i];
         slot->sge       = (struct ibv_sge){(uintptr_t)receives->pages.base + i * UCT_IB_BUFFER_SIZE,
@@ -70,8 +70,8 @@ void uct_ib_receives_post(uct_ib_receives_t *receives)
     int error = receives->srq != NULL ? ibv_post_srq_recv(receives->srq, receives->spent, &refused)
                                       : ibv_post_recv(receives->qp, receives->spent, &refused);
 
-    receives->spent     = error != 0 ? refused : NULL;
-    receives->num_spent = error != 0 ? receives->batch : 0;
+    receives->spent      = error != 0 ? refused : NULL;
+    receives->until_post = error != 0 ? 1 : receives->batch;
 }
 
 void uct_ib_receives_free(uct_ib_receives_t *receives)
@@ -140,7 +140,7 @@ static unsigned uct_ib_iface_attend(uct_ib_iface_t *iface)
     return count;
 }
 
-static unsigned uct_ib_iface_poll_others(uct_ib_iface_t *iface)
+unsigned uct_ib_iface_poll_others(uct_ib_iface_t *iface)
 {
     iface->idle_polls = UCT_IB_IDLE_POLLS;
     return iface->ops.poll_others != NULL ? iface->ops.poll_others(iface) : 0;
@@ -154,26 +154,24 @@ static unsigned uct_ib_iface_poll(uct_ib_iface_t *iface)
     return count > 0 ? iface->ops.handle(iface, (unsigned)count) : 0;
 }
 
-static UCS_NOINLINE unsigned uct_ib_iface_progress_all(uct_ib_iface_t *iface)
+void uct_ib_iface_announce(uct_ib_iface_t *iface)
 {
-    unsigned count = uct_ib_iface_poll(iface);
-
-    return count + uct_ib_iface_attend(iface);
+    __atomic_store_n(&iface->is_announced, true, __ATOMIC_RELAXED);
+    /* Pairs with the exchange in uct_ib_iface_progress_all. */
+    __atomic_store_n(&iface->has_backlog, true, __ATOMIC_SEQ_CST);
 }
 
-/* What a completion leaves to be attended to waits for the next call. */
-unsigned uct_ib_iface_progress(uct_poller_t *poller)
+static unsigned uct_ib_iface_collect(uct_ib_iface_t *iface)
 {
-    uct_ib_iface_t *iface = (uct_ib_iface_t *)poller;
+    return __atomic_load_n(&iface->is_announced, __ATOMIC_RELAXED) ? iface->ops.collect(iface) : 0;
+}
 
-    if (ucs_unlikely(iface->has_peeked || !ucs_list_is_empty(&iface->needy))) {
-        return uct_ib_iface_progress_all(iface);
-    }
-    int count = ibv_poll_cq(iface->cq, UCT_IB_BATCH, iface->completions);
-    if (count > 0) {
-        return iface->ops.handle(iface, (unsigned)count);
-    }
-    return ucs_likely(--iface->idle_polls > 0) ? 0 : uct_ib_iface_poll_others(iface);
+unsigned uct_ib_iface_progress_all(uct_ib_iface_t *iface)
+{
+    (void)__atomic_exchange_n(&iface->has_backlog, false, __ATOMIC_SEQ_CST);
+    unsigned count = uct_ib_iface_poll(iface);
+    count += uct_ib_iface_collect(iface);
+    return count + uct_ib_iface_attend(iface);
 }
 
 void uct_ib_iface_drain(uct_ib_iface_t *iface)
@@ -181,6 +179,7 @@ void uct_ib_iface_drain(uct_ib_iface_t *iface)
     for (int left = iface->cq->cqe, count = 1; left > 0 && count > 0; left -= count) {
         count = (int)uct_ib_iface_poll(iface);
     }
+    uct_ib_iface_collect(iface);
 }
 
 static void uct_ib_iface_probe(uct_ib_iface_t *iface, ucs_time_t now)
@@ -209,12 +208,15 @@ unsigned uct_ib_iface_tick(uct_poller_t *poller, ucs_time_t now)
     if (now >= iface->wake_time) {
         iface->wake_time = UCS_TIME_NEVER;
         ucs_list_splice_tail(&iface->needy, &iface->sleeping);
+        uct_ib_iface_note_backlog(iface);
     }
     if (now >= iface->probe_time && iface->num_lanes > 0) {
         uct_ib_iface_probe(iface, now);
     }
     unsigned count = uct_ib_iface_poll_others(iface);
-    count += uct_ib_iface_progress_all(iface);
+    if (iface->num_lanes == 0 || __atomic_load_n(&iface->has_backlog, __ATOMIC_RELAXED)) {
+        count += uct_ib_iface_progress_all(iface);
+    }
     if (iface->num_lanes == 0) {
         uct_poller_deactivate(poller);
     }
@@ -247,7 +249,11 @@ ucs_status_t uct_ib_iface_arm(uct_poller_t *poller, ucs_time_t *deadline)
         *deadline = ucs_min(*deadline, iface->probe_time);
     }
     iface->has_peeked = ibv_poll_cq(iface->cq, 1, iface->completions) > 0;
-    return iface->has_peeked ? UCS_ERR_BUSY : UCS_OK;
+    if (iface->has_peeked || __atomic_load_n(&iface->is_announced, __ATOMIC_RELAXED)) {
+        uct_ib_iface_note_backlog(iface);
+        return UCS_ERR_BUSY;
+    }
+    return UCS_OK;
 }
 
 /* Gives sends and farewells a bounded time to leave, with no upcall. */
@@ -273,6 +279,7 @@ static void uct_ib_iface_linger(uct_ib_iface_t *iface)
                 uct_ib_lane_close(&lane->super);
             }
         }
+        uct_ib_iface_note_backlog(iface); /* so that the tick polls */
         if (uct_ib_iface_tick(&iface->super.poller, now) == 0) {
             usleep(100);
         }

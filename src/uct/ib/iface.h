@@ -43,7 +43,7 @@ typedef struct {
 
 typedef struct {
     struct ibv_recv_wr *spent; /* to be posted again */
-    unsigned num_spent;
+    unsigned until_post;       /* slots that are still to be spent */
     unsigned batch;
     unsigned depth;
     struct ibv_srq *srq; /* or else */
@@ -95,6 +95,8 @@ typedef struct {
         char bytes[UCT_IB_MAX_INLINE];
         uint64_t operands[2];
     };
+    /* SRD. Another thread may link it here before the poster has taken it out of `queued`. */
+    ucs_list_t refused_link;
 } uct_ib_op_t;
 
 /* Transports extend this and the iface, as their first member. */
@@ -139,6 +141,8 @@ typedef struct {
     unsigned (*handle)(uct_ib_iface_t *iface, unsigned count);
     /* Optional: handles events from outside the completion queue, and returns their number. */
     unsigned (*poll_others)(uct_ib_iface_t *iface);
+    /* After uct_ib_iface_announce: handles what another thread has polled, and counts it. */
+    unsigned (*collect)(uct_ib_iface_t *iface);
 } uct_ib_lane_ops_t;
 
 struct uct_ib_iface {
@@ -146,7 +150,9 @@ struct uct_ib_iface {
     struct ibv_cq *cq;
     int room; /* work requests that the device can still take */
     unsigned idle_polls;
-    bool has_peeked; /* `completions` holds one that is still to be handled */
+    bool has_backlog;  /* either of the next two, or `needy` may have entries */
+    bool has_peeked;   /* `completions` holds one that is still to be handled */
+    bool is_announced; /* there is something to collect */
     ucs_list_t needy;
     uct_ib_lane_t **by_number;
     ucs_mpool_t op_pool;
@@ -188,7 +194,10 @@ UCS_INLINE uct_ib_lane_t *uct_ib_iface_addressee(const uct_ib_iface_t *iface, ui
 ucs_status_t uct_ib_iface_start(uct_ib_iface_t *iface, uct_domain_t *domain, uct_worker_t *worker,
                                 uint8_t index, const uct_ib_lane_ops_t *ops, int completions);
 void uct_ib_iface_close(uct_iface_t *iface);
-unsigned uct_ib_iface_progress(uct_poller_t *poller);
+unsigned uct_ib_iface_progress_all(uct_ib_iface_t *iface);
+unsigned uct_ib_iface_poll_others(uct_ib_iface_t *iface);
+/* From any thread: the worker's next progress must call `collect`. */
+void uct_ib_iface_announce(uct_ib_iface_t *iface);
 /* Handles the completions that are there now. */
 void uct_ib_iface_drain(uct_ib_iface_t *iface);
 unsigned uct_ib_iface_tick(uct_poller_t *poller, ucs_time_t now);
@@ -209,6 +218,7 @@ void uct_ib_lane_fail(uct_ib_lane_t *lane, ucs_status_t status, const char *form
 void uct_ib_lane_need_attention(uct_ib_lane_t *lane);
 void uct_ib_lane_sleep(uct_ib_lane_t *lane, ucs_time_t until);
 void uct_ib_lane_attend(uct_ib_lane_t *lane);
+void uct_ib_lane_cancel_queued(uct_ib_lane_t *lane);
 void uct_ib_lane_close(uct_lane_t *lane);
 /* With no completion: the device has let go of the lane's operations. */
 void uct_ib_lane_free(uct_ib_lane_t *lane);
@@ -227,20 +237,56 @@ ucs_status_t uct_ib_lend(uct_lane_t *lane, void *address, size_t length, unsigne
                          const void *owner, uct_mem_t **mem_p);
 void uct_ib_take_back(uct_lane_t *lane, uct_mem_t *mem);
 
-UCS_INLINE void uct_ib_receives_recycle(uct_ib_receives_t *receives, uct_ib_slot_t *slot)
+/* A transport's progress. A lone completion, which is what a waiting caller gets, needs no loop.
+ * What a completion leaves to be attended to waits for the next call. */
+UCS_INLINE unsigned uct_ib_iface_progress(uct_ib_iface_t *iface,
+                                          void (*handle_one)(uct_ib_iface_t *,
+                                                             const struct ibv_wc *))
+{
+    if (ucs_unlikely(__atomic_load_n(&iface->has_backlog, __ATOMIC_RELAXED))) {
+        return uct_ib_iface_progress_all(iface);
+    }
+    int count = ibv_poll_cq(iface->cq, UCT_IB_BATCH, iface->completions);
+    if (count == 1) {
+        handle_one(iface, iface->completions);
+        return 1;
+    }
+    if (count > 1) {
+        return iface->ops.handle(iface, (unsigned)count);
+    }
+    return ucs_likely(--iface->idle_polls > 0) ? 0 : uct_ib_iface_poll_others(iface);
+}
+
+UCS_INLINE void uct_ib_iface_note_backlog(uct_ib_iface_t *iface)
+{
+    __atomic_store_n(&iface->has_backlog, true, __ATOMIC_RELAXED);
+}
+
+UCS_INLINE void uct_ib_receives_spend(uct_ib_receives_t *receives, uct_ib_slot_t *slot)
 {
     slot->wr.next   = receives->spent;
     receives->spent = &slot->wr;
-    if (ucs_unlikely(++receives->num_spent >= receives->batch)) {
+}
+
+/* Follows each uct_ib_receives_spend. */
+UCS_INLINE void uct_ib_receives_refill(uct_ib_receives_t *receives)
+{
+    if (ucs_unlikely(--receives->until_post == 0)) {
         uct_ib_receives_post(receives);
     }
 }
 
-UCS_INLINE void uct_ib_lane_deliver(uct_ib_lane_t *lane, const uct_ib_slot_t *slot,
-                                    uint32_t immediate, uint32_t length)
+UCS_INLINE void uct_ib_receives_recycle(uct_ib_receives_t *receives, uct_ib_slot_t *slot)
+{
+    uct_ib_receives_spend(receives, slot);
+    uct_ib_receives_refill(receives);
+}
+
+UCS_INLINE void uct_ib_lane_deliver(const uct_ib_iface_t *iface, uct_ib_lane_t *lane,
+                                    const uct_ib_slot_t *slot, uint32_t immediate, uint32_t length)
 {
     if (ucs_likely(!lane->is_deaf)) {
-        lane->super.iface->worker->handlers[immediate % UCT_MESSAGE_IDS](
+        iface->super.worker->handlers[immediate % UCT_MESSAGE_IDS](
             &lane->super, (const void *)slot->sge.addr, length);
     }
 }

@@ -57,6 +57,7 @@ void uct_ib_lane_need_attention(uct_ib_lane_t *lane)
 {
     ucs_list_del(&lane->needy_link);
     ucs_list_add_tail(&uct_ib_lane_iface(lane)->needy, &lane->needy_link);
+    uct_ib_iface_note_backlog(uct_ib_lane_iface(lane));
 }
 
 void uct_ib_lane_sleep(uct_ib_lane_t *lane, ucs_time_t until)
@@ -156,7 +157,7 @@ void uct_ib_op_complete(uct_ib_op_t *op, ucs_status_t status)
     }
 }
 
-static void uct_ib_lane_cancel_queued(uct_ib_lane_t *lane)
+void uct_ib_lane_cancel_queued(uct_ib_lane_t *lane)
 {
     for (unsigned left = lane->num_queued; left > 0; left--) {
         uct_ib_op_t *op = uct_ib_lane_dequeue(lane);

@@ -397,20 +397,53 @@ TEST_F(Srd, ASleeperWakesWithoutCompletionEvents)
     EXPECT_EQ(1, poll(&events, 1, static_cast<int>(patience()) * 1000));
 }
 
-TEST_F(Srd, EndlessRetriesNeedNoProgressAtTheSender)
+TEST_F(Srd, RefusedPacketsNeedNoProgressAtTheSender)
 {
-    Bytes data = pattern(8);
+    EfaSetting tiny("queue", 64); // too few places to send them all again at once
 
-    options.set("SRD_RNR_RETRY_COUNT", "7");
-    connect();
-    settle();
-    Pause pause(*sender);
-    {
-        EfaSetting refuse("rnr", 100);
-        ASSERT_OK(tag_send(*ep, data, 1).status());
-        settle();
+    for (const char *retries : {"0", "7"}) {
+        for (bool sees_refusals : {false, true}) {
+            sender.reset();
+            options.set("SRD_RNR_RETRY_COUNT", retries);
+            connect();
+            settle();
+            long errors = efa_count("rnr_errors");
+            long before = efa_set("rnr", 100);
+            for (int i = 0; i < 40; i++) {
+                EXPECT_OK(tag_send(*ep, pattern(8, i), 1).status());
+            }
+            if (sees_refusals) {
+                settle();
+            }
+            Pause pause(*sender);
+            progress_until(
+                [&] { return *retries == '7' || efa_count("rnr_errors") - errors > 80; });
+            efa_set("rnr", before);
+            for (int i = 0; i < 40; i++) {
+                Bytes got(8);
+                ASSERT_OK(tag_recv(*receiver, got, 1).wait());
+                ASSERT_TRUE(same(pattern(8, i), got));
+            }
+        }
     }
-    EXPECT_OK(tag_recv(*receiver, data, 1).wait());
+}
+
+TEST_F(Srd, APeerWithoutBuffersHoldsUpNeitherOthersNorAClose)
+{
+    EfaSetting tiny("queue", 16);
+    Bytes data = pattern(8);
+    Ops sends;
+
+    connect();
+    std::unique_ptr<Node> stalled = std::move(receiver);
+    Endpoint &to_stalled          = *ep;
+    Pause pause(*stalled);
+    for (int i = 0; i < 100; i++) {
+        sends.push_back(tag_send(to_stalled, data, 1));
+    }
+    connect();
+    flood(100);
+    EXPECT_OK(force_close(to_stalled).wait());
 }
 
 TEST_F(Srd, ABufferIsRegisteredOnce)

@@ -7,6 +7,7 @@
 
 #include <errno.h>
 #include <string.h>
+#include <sys/epoll.h>
 
 /* Old kernels never report a queue pair's last receive. */
 #define UCT_RC_LAST_RECEIVE_WAIT (100 * UCS_MSEC)
@@ -83,7 +84,8 @@ static uct_rc_lane_t *uct_rc_lane_create(uct_rc_iface_t *iface, uct_lane_t *setu
 {
     uct_rc_lane_t *lane = (uct_rc_lane_t *)uct_ib_lane_create(&iface->super, &setup->key);
 
-    setup->owner = lane;
+    iface->is_setup_armed = false;
+    setup->owner          = lane;
     if (lane == NULL) {
         setup->iface->transport->lane_close(setup);
         return NULL;
@@ -134,6 +136,7 @@ void uct_rc_lane_attend(uct_ib_lane_t *base)
     while (lane->said < UCT_RC_STEPS && lane->said <= lane->heard) {
         uct_rc_hello_t hello  = uct_rc_qp_describe(lane);
         uct_message_t message = {lane->said, UCT_SEND_NOW, sizeof(hello), &hello, NULL, 0, NULL};
+        uct_rc_lane_iface(lane)->is_setup_armed = false;
         if (lane->setup->iface->transport->send(lane->setup, &message, NULL) != UCS_OK) {
             return;
         }
@@ -221,7 +224,8 @@ void uct_rc_lane_stop(uct_ib_lane_t *base)
     if (lane->qp != NULL) {
         uct_verbs.modify_qp(lane->qp, &attr, IBV_QP_STATE);
     }
-    lane->stop_time = ucs_time_now();
+    lane->stop_time                         = ucs_time_now();
+    uct_rc_lane_iface(lane)->is_setup_armed = false;
     lane->setup->iface->transport->lane_close(lane->setup);
 }
 
@@ -252,9 +256,33 @@ bool uct_rc_lane_release(uct_ib_lane_t *base, bool is_forced)
     return true;
 }
 
-unsigned uct_rc_setup_progress(uct_ib_iface_t *iface)
+ucs_status_t uct_rc_setup_arm(uct_rc_iface_t *iface)
 {
-    return uct_worker_progress(&((uct_rc_iface_t *)iface)->setup_worker);
+    ucs_status_t status = uct_worker_arm(&iface->setup_worker);
+
+    iface->is_setup_armed = status == UCS_OK;
+    return status;
+}
+
+static UCS_NOINLINE unsigned uct_rc_setup_work(uct_rc_iface_t *iface)
+{
+    iface->is_setup_armed = false;
+    unsigned count        = uct_worker_progress(&iface->setup_worker);
+    if (count == 0 && iface->super.num_connecting == 0) {
+        uct_rc_setup_arm(iface);
+    }
+    return count;
+}
+
+/* The set-up worker is idle for most of its life, and is then treated as asleep. */
+unsigned uct_rc_setup_progress(uct_ib_iface_t *base)
+{
+    uct_rc_iface_t *iface = (uct_rc_iface_t *)base;
+    struct epoll_event event;
+
+    return iface->is_setup_armed && epoll_wait(iface->setup_worker.event_fd, &event, 1, 0) == 0
+               ? 0
+               : uct_rc_setup_work(iface);
 }
 
 ucs_status_t uct_rc_setup_open(uct_rc_iface_t *iface)
@@ -267,7 +295,7 @@ ucs_status_t uct_rc_setup_open(uct_rc_iface_t *iface)
     uct_rc_domain_t *domain            = uct_rc_iface_domain(iface);
     uct_iface_t *own                   = &iface->super.super;
     uct_worker_t *worker               = &iface->setup_worker;
-    ucs_status_t status                = uct_worker_init(worker, &upcalls, own->worker->wakeup);
+    ucs_status_t status                = uct_worker_init(worker, &upcalls, true);
 
     if (status != UCS_OK) {
         return status;

@@ -156,7 +156,6 @@ static bool uct_rc_inject(uct_lane_t *base, uint8_t id, uint64_t header, const v
 {
     uct_rc_lane_t *lane   = (uct_rc_lane_t *)base;
     uct_rc_iface_t *iface = uct_rc_lane_iface(lane);
-    struct ibv_send_wr *refused;
 
     if (ucs_unlikely(lane->super.room <= 0 || lane->super.num_queued > 0 ||
                      !uct_rc_lane_may_be_silent(lane))) {
@@ -168,13 +167,11 @@ static bool uct_rc_inject(uct_lane_t *base, uint8_t id, uint64_t header, const v
     iface->inject_wr.num_sge    = 1 + (length > 0);
     iface->inject_wr.wr_id      = uct_rc_silent_id(lane);
     iface->inject_wr.imm_data   = lane->super.immediate | id;
-    if (ucs_unlikely(ibv_post_send(lane->qp, &iface->inject_wr, &refused) != 0)) {
-        return false;
-    }
+    /* If the device refuses, these places come back as those of any unsignalled request do. */
     lane->unsignalled++;
     lane->super.room--;
     iface->super.room--;
-    return true;
+    return ibv_post_send(lane->qp, &iface->inject_wr, &iface->inject_refused) == 0;
 }
 
 /* Unsignalled sends need a signalled request behind them. */
@@ -253,32 +250,44 @@ static UCS_NOINLINE void uct_rc_handle_sent(uct_ib_iface_t *iface, const struct 
     uct_ib_op_complete(op, UCS_OK);
 }
 
+UCS_INLINE void uct_rc_handle_one(uct_ib_iface_t *iface, const struct ibv_wc *wc)
+{
+    uct_ib_slot_t *slot = (uct_ib_slot_t *)(wc->wr_id - UCT_IB_WR_RECEIVE);
+    uct_ib_lane_t *lane;
+
+    if (!(wc->wr_id & UCT_IB_WR_RECEIVE)) {
+        uct_rc_handle_sent(iface, wc);
+    } else if (ucs_unlikely(wc->status != IBV_WC_SUCCESS ||
+                            (lane = uct_ib_iface_addressee(iface, wc->imm_data)) == NULL ||
+                            lane->source_qp != wc->qp_num)) {
+        uct_rc_handle_odd_receive(iface, wc);
+    } else {
+        /* Nothing posts receives during an upcall, so the slot can be spent before it. */
+        uct_ib_receives_t *receives = ((uct_rc_lane_t *)lane)->receives;
+        uct_ib_receives_spend(receives, slot);
+        uct_ib_lane_deliver(iface, lane, slot, wc->imm_data, wc->byte_len);
+        uct_ib_receives_refill(receives);
+    }
+}
+
 static unsigned uct_rc_handle(uct_ib_iface_t *iface, unsigned count)
 {
-    const struct ibv_wc *wc = iface->completions;
-
-    for (unsigned left = count; left > 0; left--, wc++) {
-        uct_ib_slot_t *slot = (uct_ib_slot_t *)(wc->wr_id - UCT_IB_WR_RECEIVE);
-        uct_ib_lane_t *lane;
-        if (!(wc->wr_id & UCT_IB_WR_RECEIVE)) {
-            uct_rc_handle_sent(iface, wc);
-        } else if (ucs_unlikely(wc->status != IBV_WC_SUCCESS ||
-                                (lane = uct_ib_iface_addressee(iface, wc->imm_data)) == NULL ||
-                                lane->source_qp != wc->qp_num)) {
-            uct_rc_handle_odd_receive(iface, wc);
-        } else {
-            uct_ib_lane_deliver(lane, slot, wc->imm_data, wc->byte_len);
-            uct_ib_receives_recycle(((uct_rc_lane_t *)lane)->receives, slot);
-        }
+    for (const struct ibv_wc *wc = iface->completions; wc < iface->completions + count; wc++) {
+        uct_rc_handle_one(iface, wc);
     }
     return count;
+}
+
+static unsigned uct_rc_progress(uct_poller_t *poller)
+{
+    return uct_ib_iface_progress((uct_ib_iface_t *)poller, uct_rc_handle_one);
 }
 
 static ucs_status_t uct_rc_arm(uct_poller_t *poller, ucs_time_t *deadline)
 {
     ucs_status_t status = uct_ib_iface_arm(poller, deadline);
 
-    return status != UCS_OK ? status : uct_worker_arm(&((uct_rc_iface_t *)poller)->setup_worker);
+    return status != UCS_OK ? status : uct_rc_setup_arm((uct_rc_iface_t *)poller);
 }
 
 static ucs_status_t uct_rc_iface_create_srq(uct_ib_iface_t *iface)
@@ -353,7 +362,7 @@ const uct_transport_t uct_rc_transport = {
     .iface_close  = uct_ib_iface_close,
     .reachable    = uct_rc_reachable,
     .distance     = uct_rc_distance,
-    .poller       = {uct_ib_iface_progress, uct_ib_iface_tick, uct_rc_arm},
+    .poller       = {uct_rc_progress, uct_ib_iface_tick, uct_rc_arm},
     .lane_open    = uct_rc_lane_open,
     .lane_close   = uct_ib_lane_close,
     .send         = uct_ib_send,

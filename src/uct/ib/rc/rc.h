@@ -34,11 +34,13 @@ typedef struct {
     int reserve; /* with less room than this every request is signalled, so room comes back */
     uint32_t max_inline;
     struct ibv_send_wr inject_wr;
+    struct ibv_send_wr *inject_refused;
     struct ibv_sge inject_sge[2];
     uint64_t inject_header;
     uct_ib_buffer_t *sink; /* takes the byte that is read after a put */
     uct_worker_t setup_worker;
     uct_iface_t *setup;
+    bool is_setup_armed; /* it has no work until its descriptor is readable */
 } uct_rc_iface_t;
 
 typedef struct {
@@ -93,6 +95,7 @@ int uct_rc_qp_connect(uct_rc_lane_t *lane, const uct_rc_hello_t *peer);
 ucs_status_t uct_rc_setup_open(uct_rc_iface_t *iface);
 void uct_rc_iface_shut(uct_ib_iface_t *iface);
 unsigned uct_rc_setup_progress(uct_ib_iface_t *iface);
+ucs_status_t uct_rc_setup_arm(uct_rc_iface_t *iface);
 unsigned uct_rc_reachable(const uct_iface_t *iface, const uct_peer_t *peer, const char **why);
 unsigned uct_rc_distance(const uct_iface_t *iface, const uct_peer_t *peer);
 ucs_status_t uct_rc_lane_open(uct_iface_t *iface, const uct_peer_t *peer, uint64_t channel,

@@ -50,6 +50,8 @@ static uct_srd_lane_t *uct_srd_lane_create(uct_srd_iface_t *iface, const uct_lan
     lane->qkey             = uct_srd_qkey(secret);
     lane->control          = (uct_ib_op_t){.lane = &lane->super, .kind = UCT_IB_OP_CONTROL};
     ucs_list_init(&lane->early);
+    ucs_list_init(&lane->backoff.refused);
+    uct_srd_resend_start(iface);
     ucs_hash_insert(&iface->by_key, &lane->node, uct_lane_key_hash(key));
     return lane;
 }
@@ -198,6 +200,9 @@ void uct_srd_lane_attend(uct_ib_lane_t *base)
             lane->has_said_close = true;
             uct_ib_lane_fail(base, UCS_ERR_CONNECTION_RESET, NULL);
         }
+    }
+    if (__atomic_load_n(&lane->backoff.is_waiting, __ATOMIC_RELAXED)) {
+        uct_srd_resend_attend(lane);
     }
     if (lane->controls_due != 0 && lane->control.buffer == NULL) {
         if (uct_ib_iface_has_buffer(uct_ib_lane_iface(base))) {

@@ -33,6 +33,7 @@ static const char *uct_srd_domain_init(uct_ib_domain_t *base, const ucs_config_t
     memcpy(domain->address.gid, gid.raw, sizeof(gid.raw));
     pthread_mutex_init(&domain->hosts_lock, NULL);
     ucs_list_init(&domain->hosts);
+    uct_srd_stand_in_init(&domain->stand_in);
     return NULL;
 }
 
@@ -43,6 +44,12 @@ ucs_status_t uct_srd_domains_open(uct_selection_t *selection, const ucs_config_t
                                            true, uct_srd_domain_init};
 
     return uct_ib_domains_open(&driver, selection, config, list);
+}
+
+void uct_srd_domain_close(uct_domain_t *domain)
+{
+    uct_srd_stand_in_stop(&((uct_srd_domain_t *)domain)->stand_in);
+    uct_ib_domain_close(domain);
 }
 
 static int uct_srd_qp_start(const uct_srd_domain_t *domain, struct ibv_qp *qp, uint32_t qkey)

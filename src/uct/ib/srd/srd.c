@@ -7,33 +7,8 @@
 
 #define UCT_SRD_WINDOW    256 /* a quarter of what a receiver can tell from a duplicate */
 #define UCT_SRD_MAX_SENDS 4096
-#define UCT_SRD_MIN_PAUSE (20 * UCS_USEC)
-#define UCT_SRD_MAX_PAUSE (10 * UCS_MSEC)
 
-UCS_INLINE void uct_srd_op_describe(struct ibv_qp_ex *qp, const uct_srd_lane_t *lane,
-                                    uct_ib_op_t *op, uint8_t kind)
-{
-    qp->wr_id    = (uintptr_t)op;
-    qp->wr_flags = IBV_SEND_SIGNALED;
-    if (kind == UCT_IB_OP_GET) {
-        ibv_wr_rdma_read(qp, (uint32_t)op->remote.key, op->remote.address);
-    } else if (kind == UCT_IB_OP_PUT) {
-        ibv_wr_rdma_write(qp, (uint32_t)op->remote.key, op->remote.address);
-    } else {
-        ibv_wr_send_imm(qp, op->immediate);
-    }
-    if (kind == UCT_IB_OP_INLINE) {
-        ibv_wr_set_inline_data(qp, op->bytes, op->sge[0].length);
-    } else if (kind == UCT_IB_OP_SEND && op->region != NULL) {
-        bool has_header = op->sge[0].length > 0;
-        ibv_wr_set_sge_list(qp, 1 + has_header, &op->sge[!has_header]);
-    } else {
-        ibv_wr_set_sge_list(qp, 1, op->sge);
-    }
-    ibv_wr_set_ud_addr(qp, lane->ah, lane->super.source_qp, lane->qkey);
-}
-
-static UCS_COLD void uct_srd_lane_fail_post(uct_srd_lane_t *lane, int error)
+UCS_COLD void uct_srd_lane_fail_post(uct_srd_lane_t *lane, int error)
 {
     uct_ib_lane_fail(&lane->super, UCS_ERR_CONNECTION_RESET, "the device refuses work: %s",
                      strerror(error));
@@ -55,15 +30,11 @@ void uct_srd_lane_post(uct_ib_lane_t *base)
     unsigned count         = (unsigned)ucs_min(base->num_queued, (unsigned)iface->super.room);
     ucs_list_t *link       = base->queued.next;
 
-    if (ucs_unlikely(lane->pause != 0) && ucs_time_now() < lane->resume_time) {
-        uct_ib_lane_sleep(base, lane->resume_time);
-        return;
-    }
     if (count > 0) {
         ibv_wr_start(iface->qp);
         for (unsigned i = 0; i < count; i++, link = link->next) {
             uct_ib_op_t *op = ucs_container_of(link, uct_ib_op_t, queue_link);
-            uct_srd_op_describe(iface->qp, lane, op, op->kind);
+            uct_srd_op_describe(iface->qp, lane, op, op->kind, 0);
         }
         int error = ibv_wr_complete(iface->qp);
         if (ucs_unlikely(error != 0)) {
@@ -97,7 +68,7 @@ static bool uct_srd_inject(uct_lane_t *base, uint8_t id, uint64_t header, const 
     lane->super.immediate += UCT_IB_SEQUENCE_STEP;
     ucs_copy(op->bytes + sizeof(header), payload, length);
     ibv_wr_start(qp);
-    uct_srd_op_describe(qp, lane, op, UCT_IB_OP_INLINE);
+    uct_srd_op_describe(qp, lane, op, UCT_IB_OP_INLINE, 0);
     int error = ibv_wr_complete(qp);
     if (ucs_unlikely(error != 0)) {
         uct_ib_op_enqueue(op);
@@ -106,19 +77,6 @@ static bool uct_srd_inject(uct_lane_t *base, uint8_t id, uint64_t header, const 
         iface->super.room--;
     }
     return true;
-}
-
-/* Only this error proves that a packet was not delivered, so only this one is retried. */
-static void uct_srd_op_retry(uct_srd_lane_t *lane, uct_ib_op_t *op)
-{
-    ucs_time_t now = ucs_time_now();
-
-    if (now >= lane->resume_time || lane->pause == 0) {
-        lane->pause       = ucs_min(ucs_max(2 * lane->pause, UCT_SRD_MIN_PAUSE), UCT_SRD_MAX_PAUSE);
-        lane->resume_time = now + lane->pause;
-    }
-    uct_ib_op_enqueue(op);
-    uct_ib_lane_need_attention(&lane->super);
 }
 
 /* Old releases of rdma-core give many errors one status, so the vendor's code decides. */
@@ -132,10 +90,6 @@ static UCS_COLD void uct_srd_handle_error(uct_ib_op_t *op, const struct ibv_wc *
                           : is_silent            ? UCS_ERR_ENDPOINT_TIMEOUT
                                                  : UCS_ERR_CONNECTION_RESET;
 
-    if (wc->vendor_err == UCT_SRD_ERROR_RNR) {
-        uct_srd_op_retry(lane, op);
-        return;
-    }
     if (is_silent) {
         uct_ib_lane_fail(&lane->super, status,
                          "no answer (EFA error %u): the security group must allow all traffic to "
@@ -224,7 +178,8 @@ static UCS_NOINLINE void uct_srd_deliver_early(uct_srd_lane_t *lane)
         }
         ucs_list_del(&slot->link);
         lane->expected += UCT_IB_SEQUENCE_STEP;
-        uct_ib_lane_deliver(&lane->super, slot, slot->immediate, slot->length);
+        uct_ib_lane_deliver(uct_ib_lane_iface(&lane->super), &lane->super, slot, slot->immediate,
+                            slot->length);
         uct_srd_early_free(uct_srd_lane_iface(lane), slot);
     }
 }
@@ -259,7 +214,7 @@ UCS_INLINE void uct_srd_handle_receive(uct_ib_iface_t *iface, const struct ibv_w
         return;
     }
     lane->expected += UCT_IB_SEQUENCE_STEP;
-    uct_ib_lane_deliver(&lane->super, (uct_ib_slot_t *)(wc->wr_id - UCT_IB_WR_RECEIVE),
+    uct_ib_lane_deliver(iface, &lane->super, (uct_ib_slot_t *)(wc->wr_id - UCT_IB_WR_RECEIVE),
                         wc->imm_data, wc->byte_len);
     uct_ib_receives_recycle(&iface->receives, (uct_ib_slot_t *)(wc->wr_id - UCT_IB_WR_RECEIVE));
     if (ucs_unlikely(!ucs_list_is_empty(&lane->early))) {
@@ -267,37 +222,73 @@ UCS_INLINE void uct_srd_handle_receive(uct_ib_iface_t *iface, const struct ibv_w
     }
 }
 
-UCS_INLINE void uct_srd_handle_sent(uct_ib_iface_t *iface, const struct ibv_wc *wc)
+/* The operation's last try has ended. */
+static UCS_NOINLINE void uct_srd_op_finish(const struct ibv_wc *wc)
 {
-    uct_ib_op_t *op = (uct_ib_op_t *)wc->wr_id;
+    uct_ib_op_t *op = uct_srd_completed_op(wc);
 
-    iface->room++;
     if (ucs_unlikely(wc->status != IBV_WC_SUCCESS)) {
         uct_srd_handle_error(op, wc);
-        return;
-    }
-    ((uct_srd_lane_t *)op->lane)->pause = 0;
-    if (ucs_likely(uct_ib_op_try_retire(iface, op))) {
-        return;
-    }
-    if (op->kind == UCT_IB_OP_CONTROL) {
+    } else if (op->kind == UCT_IB_OP_CONTROL) {
         uct_srd_control_done((uct_srd_lane_t *)op->lane);
     } else {
         uct_ib_op_complete(op, UCS_OK);
     }
 }
 
-static unsigned uct_srd_handle(uct_ib_iface_t *iface, unsigned count)
+/* An error, or the end of a second try. */
+static UCS_COLD void uct_srd_handle_odd_sent(uct_srd_iface_t *iface, const struct ibv_wc *wc)
 {
-    const struct ibv_wc *wc = iface->completions;
+    uct_ib_lane_t *lane = uct_srd_completed_op(wc)->lane;
 
-    for (unsigned left = count; left > 0; left--, wc++) {
-        if (wc->wr_id & UCT_IB_WR_RECEIVE) {
-            uct_srd_handle_receive(iface, wc);
-        } else {
-            uct_srd_handle_sent(iface, wc);
+    iface->super.room += !(wc->wr_id & UCT_SRD_WR_RESENT);
+    if (uct_srd_resend_take(iface, wc)) {
+        uct_ib_lane_need_attention(lane);
+    } else {
+        uct_srd_op_finish(wc);
+    }
+}
+
+UCS_INLINE void uct_srd_handle_one(uct_ib_iface_t *iface, const struct ibv_wc *wc)
+{
+    if (wc->wr_id & UCT_IB_WR_RECEIVE) {
+        uct_srd_handle_receive(iface, wc);
+    } else if (ucs_unlikely(wc->status != IBV_WC_SUCCESS || (wc->wr_id & UCT_SRD_WR_RESENT))) {
+        uct_srd_handle_odd_sent((uct_srd_iface_t *)iface, wc);
+    } else {
+        iface->room++;
+        if (ucs_unlikely(!uct_ib_op_try_retire(iface, (uct_ib_op_t *)wc->wr_id))) {
+            uct_srd_op_finish(wc);
         }
     }
+}
+
+static unsigned uct_srd_handle(uct_ib_iface_t *iface, unsigned count)
+{
+    for (const struct ibv_wc *wc = iface->completions; wc < iface->completions + count; wc++) {
+        uct_srd_handle_one(iface, wc);
+    }
+    return count;
+}
+
+static unsigned uct_srd_progress(uct_poller_t *poller)
+{
+    return uct_ib_iface_progress((uct_ib_iface_t *)poller, uct_srd_handle_one);
+}
+
+static unsigned uct_srd_collect(uct_ib_iface_t *iface)
+{
+    struct ibv_wc *found;
+    unsigned count = uct_srd_resend_collect((uct_srd_iface_t *)iface, &found);
+
+    for (unsigned i = 0; i < count; i++) {
+        if (found[i].wr_id & UCT_IB_WR_RECEIVE) {
+            uct_srd_handle_receive(iface, &found[i]);
+        } else {
+            uct_srd_op_finish(&found[i]);
+        }
+    }
+    free(found);
     return count;
 }
 
@@ -324,10 +315,11 @@ static ucs_status_t uct_srd_lend(uct_lane_t *lane, void *address, size_t length,
 
 static void uct_srd_iface_shut(uct_ib_iface_t *iface)
 {
+    uct_srd_resend_stop((uct_srd_iface_t *)iface);
     if (iface->receives.qp != NULL) {
         uct_verbs.destroy_qp(iface->receives.qp);
     }
-    iface->receives.batch = UINT32_MAX; /* nothing is posted again */
+    iface->receives.until_post = UINT32_MAX; /* nothing is posted again */
     ucs_list_for_each(uct_ib_lane_t, lane, &iface->lanes, link) {
         uct_srd_lane_release(lane, true);
         uct_ib_lane_free(lane);
@@ -346,7 +338,8 @@ static ucs_status_t uct_srd_iface_open(uct_domain_t *base, uct_worker_t *worker,
                                           .stop      = uct_srd_lane_stop,
                                           .release   = uct_srd_lane_release,
                                           .shut      = uct_srd_iface_shut,
-                                          .handle    = uct_srd_handle};
+                                          .handle    = uct_srd_handle,
+                                          .collect   = uct_srd_collect};
     uct_srd_domain_t *domain           = (uct_srd_domain_t *)base;
     unsigned limit                     = (unsigned)domain->super.device_attr.max_cqe / 2;
     unsigned sends = (unsigned)ucs_min(ucs_min(domain->efa.max_sq_wr, UCT_SRD_MAX_SENDS), limit);
@@ -371,7 +364,8 @@ static ucs_status_t uct_srd_iface_open(uct_domain_t *base, uct_worker_t *worker,
         return status;
     }
     uct_ib_receives_post(&iface->super.receives);
-    iface->super.room          = (int)sends;
+    uct_srd_resend_init(iface, (int)sends, (int)ucs_min(ucs_max(sends / 4, 1), UCT_SRD_WINDOW));
+    iface->super.room          = (int)sends - iface->resend.room;
     iface->super.super.latency = 8e-6;
     *iface_p                   = &iface->super.super;
     return UCS_OK;
@@ -382,11 +376,11 @@ const uct_transport_t uct_srd_transport = {
     .wire_id      = UCT_WIRE_ID_SRD,
     .is_network   = true,
     .domains_open = uct_srd_domains_open,
-    .domain_close = uct_ib_domain_close,
+    .domain_close = uct_srd_domain_close,
     .iface_open   = uct_srd_iface_open,
     .iface_close  = uct_ib_iface_close,
     .reachable    = uct_srd_reachable,
-    .poller       = {uct_ib_iface_progress, uct_ib_iface_tick, uct_ib_iface_arm},
+    .poller       = {uct_srd_progress, uct_ib_iface_tick, uct_ib_iface_arm},
     .lane_open    = uct_srd_lane_open,
     .lane_close   = uct_ib_lane_close,
     .send         = uct_ib_send,
