@@ -30,7 +30,8 @@ static void ucp_dump_receive(ucs_hash_node_t *node, void *arg)
 
     if (ucp_listing_has_room(listing)) {
         fprintf(listing->stream, "#     tag 0x%" PRIx64 " mask 0x%" PRIx64 ", room for %zu bytes\n",
-                node->key, request->tag_mask, request->data.length);
+                request->info.sender_tag & request->tag_mask, request->tag_mask,
+                request->data.length);
     }
 }
 
@@ -39,6 +40,9 @@ static void ucp_dump_tags(const ucp_tag_match_t *tags, FILE *stream)
     ucp_listing_t listing = {stream, 0};
 
     fprintf(stream, "#   posted receives: %zu\n", ucp_tag_count_posted(tags));
+    if (tags->first != NULL) {
+        ucp_dump_receive(&tags->first->node, &listing);
+    }
     for (unsigned i = 0; i < UCP_TAG_TABLES; i++) {
         ucs_hash_visit(&tags->tables[i].hash, ucp_dump_receive, &listing);
     }

@@ -115,8 +115,9 @@ ucs_status_t ucp_request_check_status(void *request)
     return __atomic_load_n(&ucp_request_of(request)->status, __ATOMIC_ACQUIRE);
 }
 
-UCS_INLINE void ucp_request_let_go(ucp_request_t *request, bool keeps_callback)
+static UCS_NOINLINE void ucp_request_let_go_any(ucp_request_t *request, bool keeps_callback)
 {
+    UCP_WORKER_GUARD(request->worker);
     if (ucs_unlikely(request->flags & UCP_REQUEST_EXTERNAL) &&
         ucs_mpool_owns(&request->worker->requests, request)) {
         request->flags &= ~UCP_REQUEST_EXTERNAL; /* from ucp_request_alloc */
@@ -133,32 +134,25 @@ UCS_INLINE void ucp_request_let_go(ucp_request_t *request, bool keeps_callback)
     }
 }
 
-static UCS_NOINLINE void ucp_request_let_go_locked(ucp_request_t *request, bool keeps_callback)
+UCS_INLINE void ucp_request_let_go(ucp_request_t *request, bool keeps_callback)
 {
-    UCP_WORKER_GUARD(request->worker);
-    ucp_request_let_go(request, keeps_callback);
+    if (ucs_likely(!request->worker->is_locking &&
+                   !(request->flags & (UCP_REQUEST_RELEASED | UCP_REQUEST_EXTERNAL)) &&
+                   request->status != UCS_INPROGRESS)) {
+        ucp_request_put(request);
+    } else {
+        ucp_request_let_go_any(request, keeps_callback);
+    }
 }
 
 void ucp_request_free(void *handle)
 {
-    ucp_request_t *request = ucp_request_of(handle);
-
-    if (ucs_unlikely(request->worker->is_locking)) {
-        ucp_request_let_go_locked(request, false);
-    } else {
-        ucp_request_let_go(request, false);
-    }
+    ucp_request_let_go(ucp_request_of(handle), false);
 }
 
 void ucp_request_release(void *handle)
 {
-    ucp_request_t *request = ucp_request_of(handle);
-
-    if (ucs_unlikely(request->worker->is_locking)) {
-        ucp_request_let_go_locked(request, true);
-    } else {
-        ucp_request_let_go(request, true);
-    }
+    ucp_request_let_go(ucp_request_of(handle), true);
 }
 
 void ucp_request_cancel(ucp_worker_h worker, void *handle)

@@ -69,6 +69,9 @@ void ucp_tag_match_cleanup(ucp_tag_match_t *tags, ucp_worker_t *worker)
     ucs_list_for_each(ucp_request_t, request, &tags->overflow, link) {
         ucp_tag_abandon_posted(&request->node, NULL);
     }
+    if (tags->first != NULL) {
+        ucp_tag_abandon_posted(&tags->first->node, NULL);
+    }
 }
 
 void ucp_tag_post_slow(ucp_tag_match_t *tags, ucp_request_t *request, ucp_tag_t tag)
@@ -97,6 +100,10 @@ void ucp_tag_unpost(ucp_tag_match_t *tags, ucp_request_t *request)
 {
     bool is_empty;
 
+    if (request == tags->first) {
+        tags->first = NULL;
+        return;
+    }
     if (request->queue == UCP_TAG_TABLES) {
         ucs_list_del(&request->link);
         is_empty = ucs_list_is_empty(&tags->overflow);
@@ -143,7 +150,7 @@ static void ucp_tag_count_node(ucs_hash_node_t *node, void *count)
 
 size_t ucp_tag_count_posted(const ucp_tag_match_t *tags)
 {
-    size_t count = ucs_list_length(&tags->overflow);
+    size_t count = ucs_list_length(&tags->overflow) + (tags->first != NULL);
 
     for (unsigned i = 0; i < UCP_TAG_TABLES; i++) {
         ucs_hash_visit(&tags->tables[i].hash, ucp_tag_count_node, &count);

@@ -16,6 +16,8 @@ typedef struct {
 } ucp_tag_table_t;
 
 typedef struct {
+    /* A receive that was posted when there was no other. It is the oldest, and in no table. */
+    struct ucp_request *first;
     unsigned busy_tables; /* a bit for each that has receives, then one for `overflow` */
     unsigned num_indexes;
     uint64_t sequence;

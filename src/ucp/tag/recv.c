@@ -3,7 +3,21 @@
 #include <ucp/proto/eager.h>
 #include <ucp/proto/rndv.h>
 
-UCS_INLINE ucp_request_t *ucp_tag_take_posted(ucp_tag_match_t *tags, ucp_tag_t tag)
+UCS_INLINE bool ucp_tag_matches_first(const ucp_tag_match_t *tags, ucp_tag_t tag)
+{
+    return tags->first != NULL &&
+           ((tags->first->info.sender_tag ^ tag) & tags->first->tag_mask) == 0;
+}
+
+UCS_INLINE ucp_request_t *ucp_tag_take_first(ucp_tag_match_t *tags)
+{
+    ucp_request_t *request = tags->first;
+
+    tags->first = NULL;
+    return request;
+}
+
+UCS_INLINE ucp_request_t *ucp_tag_take_hashed(ucp_tag_match_t *tags, ucp_tag_t tag)
 {
     ucp_tag_table_t *table = &tags->tables[0];
 
@@ -20,21 +34,38 @@ UCS_INLINE ucp_request_t *ucp_tag_take_posted(ucp_tag_match_t *tags, ucp_tag_t t
     return ucs_container_of(node, ucp_request_t, node);
 }
 
-UCS_INLINE void ucp_tag_post(ucp_tag_match_t *tags, ucp_request_t *request, ucp_tag_t tag,
-                             ucp_tag_t mask)
+UCS_INLINE ucp_request_t *ucp_tag_take_posted(ucp_tag_match_t *tags, ucp_tag_t tag)
 {
-    request->state    = UCP_STATE_POSTED;
-    request->tag_mask = mask;
+    return ucp_tag_matches_first(tags, tag) ? ucp_tag_take_first(tags)
+                                            : ucp_tag_take_hashed(tags, tag);
+}
+
+static UCS_NOINLINE void *ucp_tag_post_hashed(ucp_tag_match_t *tags, ucp_request_t *request,
+                                              ucp_tag_t tag, ucp_tag_t mask)
+{
     request->sequence = tags->sequence++;
     if (ucs_unlikely(tags->tables[0].mask != mask)) {
-        request->info.sender_tag = tag;
         ucp_tag_post_slow(tags, request, tag);
-        return;
+    } else {
+        request->queue = 0;
+        tags->busy_tables |= 1;
+        ucs_hash_insert(&tags->tables[0].hash, &request->node, tag & mask);
     }
-    request->info.sender_tag = tag; /* what a cancel reports */
-    request->queue           = 0;
-    tags->busy_tables |= 1;
-    ucs_hash_insert(&tags->tables[0].hash, &request->node, tag & mask);
+    return request + 1;
+}
+
+/* Returns the caller's handle. */
+UCS_INLINE void *ucp_tag_post(ucp_tag_match_t *tags, ucp_request_t *request, ucp_tag_t tag,
+                              ucp_tag_t mask)
+{
+    request->state           = UCP_STATE_POSTED;
+    request->tag_mask        = mask;
+    request->info.sender_tag = tag; /* what a cancel reports, too */
+    if (tags->busy_tables != 0 || tags->first != NULL) {
+        return ucp_tag_post_hashed(tags, request, tag, mask);
+    }
+    tags->first = request;
+    return request + 1;
 }
 
 UCS_INLINE void ucp_tag_accept(ucp_request_t *request, ucp_tag_t tag, size_t length)
@@ -76,27 +107,67 @@ static UCS_NOINLINE void ucp_tag_store_whole(ucp_conn_t *conn, ucp_tag_t tag, co
     }
 }
 
+static UCS_NOINLINE void ucp_tag_publish(ucp_request_t *request)
+{
+    ucp_request_publish(request, UCS_OK);
+}
+
+static UCS_NOINLINE void ucp_tag_deliver_long(ucp_request_t *request, const void *payload,
+                                              size_t length)
+{
+    ucs_copy(request->data.buffer, payload, length);
+    ucp_request_publish(request, UCS_OK);
+}
+
+/* A short message needs no call but the last, so that no register is saved. */
+UCS_INLINE void ucp_tag_deliver_whole(ucp_request_t *request, ucp_tag_t tag, const void *payload,
+                                      size_t length)
+{
+    if (ucs_unlikely(request->data.kind != UCP_DATA_CONTIG || length > request->data.length)) {
+        ucp_tag_deliver(request, tag, payload, length);
+        return;
+    }
+    request->info  = (ucp_tag_recv_info_t){tag, length};
+    request->state = UCP_STATE_NONE;
+    if (ucs_unlikely(length > UCS_COPY_SHORT_MAX)) {
+        ucp_tag_deliver_long(request, payload, length);
+        return;
+    }
+    ucs_copy_short(request->data.buffer, payload, length);
+    if (request->callback.send == NULL && !(request->flags & UCP_REQUEST_RELEASED)) {
+        __atomic_store_n(&request->status, UCS_OK, __ATOMIC_RELEASE);
+    } else {
+        ucp_tag_publish(request);
+    }
+}
+
+static UCS_NOINLINE void ucp_tag_match_hashed(ucp_conn_t *conn, ucp_tag_t tag, const void *payload,
+                                              size_t length)
+{
+    ucp_request_t *request = ucp_tag_take_hashed(&conn->worker->tags, tag);
+
+    if (request == NULL) {
+        ucp_tag_store_whole(conn, tag, payload, length);
+    } else {
+        ucp_tag_deliver_whole(request, tag, payload, length);
+    }
+}
+
 void ucp_tag_handle_whole(uct_lane_t *lane, const void *data, size_t length)
 {
-    ucp_conn_t *conn    = lane->owner;
-    const char *payload = (const char *)data + sizeof(ucp_tag_t);
+    ucp_conn_t *conn      = lane->owner;
+    ucp_tag_match_t *tags = &conn->worker->tags;
+    const char *payload   = (const char *)data + sizeof(ucp_tag_t);
 
     if (ucs_unlikely(__builtin_sub_overflow(length, sizeof(ucp_tag_t), &length))) {
         ucp_conn_reject_message(conn, "tagged message");
         return;
     }
-    ucp_tag_t tag          = ucp_wire_word(data);
-    ucp_request_t *request = ucp_tag_take_posted(&conn->worker->tags, tag);
-    if (request == NULL) {
-        ucp_tag_store_whole(conn, tag, payload, length);
-    } else if (ucs_unlikely(request->data.kind != UCP_DATA_CONTIG ||
-                            length > request->data.length)) {
-        ucp_tag_deliver(request, tag, payload, length);
+    ucp_tag_t tag = ucp_wire_word(data);
+    if (ucp_tag_matches_first(tags, tag)) {
+        ucp_tag_deliver_whole(ucp_tag_take_first(tags), tag, payload, length);
     } else {
-        request->info  = (ucp_tag_recv_info_t){tag, length};
-        request->state = UCP_STATE_NONE;
-        ucs_copy(request->data.buffer, payload, length);
-        ucp_request_publish(request, UCS_OK);
+        ucp_tag_match_hashed(conn, tag, payload, length);
     }
 }
 
@@ -221,6 +292,15 @@ static UCS_NOINLINE ucs_status_ptr_t ucp_tag_receive(ucp_worker_t *worker, void 
     return ucp_tag_receive_desc(request, desc, param);
 }
 
+/* Six arguments fit in registers, so the fast path can jump here. */
+static UCS_NOINLINE ucs_status_ptr_t ucp_tag_receive_nbx(ucp_worker_t *worker, void *buffer,
+                                                         size_t count, ucp_tag_t tag,
+                                                         ucp_tag_t mask,
+                                                         const ucp_request_param_t *param)
+{
+    return ucp_tag_receive(worker, buffer, count, tag, mask, param, UCP_STYLE_TAG_RECV);
+}
+
 UCS_INLINE ucs_status_ptr_t ucp_tag_receive_inline(ucp_worker_t *worker, void *buffer, size_t count,
                                                    ucp_tag_t tag, ucp_tag_t mask,
                                                    const ucp_request_param_t *param,
@@ -232,13 +312,14 @@ UCS_INLINE ucs_status_ptr_t ucp_tag_receive_inline(ucp_worker_t *worker, void *b
                      (param->op_attr_mask & UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) ||
                      ucs_mpool_is_empty(&worker->requests) ||
                      !ucp_param_is_bytes(param, count, &length))) {
-        return ucp_tag_receive(worker, buffer, count, tag, mask, param, style);
+        return style == UCP_STYLE_TAG_RECV
+                   ? ucp_tag_receive_nbx(worker, buffer, count, tag, mask, param)
+                   : ucp_tag_receive(worker, buffer, count, tag, mask, param, style);
     }
     ucp_request_t *request = ucp_request_get(worker, param, style);
     request->flags &= ~UCP_REQUEST_IN_CALL;
     ucp_data_init_bytes(&request->data, buffer, length);
-    ucp_tag_post(&worker->tags, request, tag, mask);
-    return request + 1;
+    return ucp_tag_post(&worker->tags, request, tag, mask);
 }
 
 ucs_status_ptr_t ucp_tag_recv_nbx(ucp_worker_h worker, void *buffer, size_t count, ucp_tag_t tag,

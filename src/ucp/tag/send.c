@@ -97,16 +97,32 @@ static UCS_NOINLINE ucs_status_ptr_t ucp_tag_send(ucp_ep_t *ep, const void *buff
     return ucp_request_return(request, param->op_attr_mask);
 }
 
+/* Keeping the arguments in memory across the inject costs less than saving registers for them. */
+typedef struct {
+    ucp_ep_t *ep;
+    const void *buffer;
+    size_t count;
+    ucp_tag_t tag;
+    const ucp_request_param_t *param;
+} ucp_tag_send_call_t;
+
+static UCS_NOINLINE ucs_status_ptr_t ucp_tag_send_call(const ucp_tag_send_call_t *call)
+{
+    return ucp_tag_send(call->ep, call->buffer, call->count, call->tag, call->param, UCP_STYLE_SEND,
+                        false);
+}
+
 ucs_status_ptr_t ucp_tag_send_nbx(ucp_ep_h ep, const void *buffer, size_t count, ucp_tag_t tag,
                                   const ucp_request_param_t *param)
 {
+    ucp_tag_send_call_t call = {ep, buffer, count, tag, param};
     size_t length;
 
     if (ucs_likely(!ep->worker->is_locking && ucp_param_allows_shortcut(param, count, &length) &&
                    ucp_conn_inject(ep->conn, UCP_MSG_TAG, tag, buffer, length))) {
-        return ucp_param_result(param, UCS_OK);
+        return ucp_param_result(call.param, UCS_OK);
     }
-    return ucp_tag_send(ep, buffer, count, tag, param, UCP_STYLE_SEND, false);
+    return ucp_tag_send_call(&call);
 }
 
 ucs_status_ptr_t ucp_tag_send_nb(ucp_ep_h ep, const void *buffer, size_t count,

@@ -41,12 +41,15 @@ struct uct_poller {
 };
 
 struct uct_worker {
-    uint64_t active; /* a bit per poller */
+    uct_poller_t *polled; /* the only active poller, or else `crowd` */
+    uint64_t active;      /* a bit per poller */
     unsigned clock_countdown;
     unsigned clock_stride; /* progress calls between two looks at the clock */
+    unsigned clock_grace;  /* looks that a call with events may leave to the next */
     ucs_time_t now;        /* at the last look */
     ucs_time_t next_tick;
-    uint64_t present; /* a bit per poller, active or not */
+    uint64_t present;   /* a bit per poller, active or not */
+    uct_poller_t crowd; /* polls every active one */
     uct_poller_t *pollers[UCT_MAX_POLLERS];
 
     uct_handler_t handlers[UCT_MESSAGE_IDS];
@@ -74,14 +77,24 @@ void uct_worker_unwatch_fd(uct_worker_t *worker, int fd);
 void uct_poller_add(uct_worker_t *worker, uct_poller_t *poller, const uct_poller_ops_t *ops);
 void uct_poller_remove(uct_poller_t *poller);
 
+UCS_INLINE void uct_worker_set_active(uct_worker_t *worker, uint64_t active)
+{
+    worker->active = active;
+    worker->polled = active != 0 && (active & (active - 1)) == 0
+                         ? worker->pollers[__builtin_ctzll(active)]
+                         : &worker->crowd;
+}
+
 UCS_INLINE void uct_poller_activate(uct_poller_t *poller)
 {
-    poller->worker->active |= poller->bit;
+    if (!(poller->worker->active & poller->bit)) {
+        uct_worker_set_active(poller->worker, poller->worker->active | poller->bit);
+    }
 }
 
 UCS_INLINE void uct_poller_deactivate(uct_poller_t *poller)
 {
-    poller->worker->active &= ~poller->bit;
+    uct_worker_set_active(poller->worker, poller->worker->active & ~poller->bit);
 }
 
 /* Whether a system call in this poller's `progress` would slow another one down. */
@@ -97,20 +110,21 @@ UCS_INLINE void uct_poller_schedule(uct_poller_t *poller, ucs_time_t when)
     poller->worker->next_tick = ucs_min(poller->worker->next_tick, when);
 }
 
-unsigned uct_worker_run_ticks(uct_worker_t *worker);
+/* Returns `count` and the events that the ticks handled. */
+unsigned uct_worker_run_ticks(uct_worker_t *worker, unsigned count);
 
 /* Must not be called from an upcall. */
 UCS_INLINE unsigned uct_worker_progress(uct_worker_t *worker)
 {
-    unsigned count = 0;
-
     worker->in_progress = true;
-    for (uint64_t left = worker->active; left != 0; left = (left & (left - 1)) & worker->active) {
-        uct_poller_t *poller = worker->pollers[__builtin_ctzll(left)];
-        count += poller->ops.progress(poller);
-    }
+    unsigned count      = worker->polled->ops.progress(worker->polled);
     if (ucs_unlikely(--worker->clock_countdown == 0)) {
-        count += uct_worker_run_ticks(worker);
+        if (count > 0 && worker->clock_grace > 0) {
+            worker->clock_grace--;
+            worker->clock_countdown = 1;
+        } else {
+            count = uct_worker_run_ticks(worker, count);
+        }
     }
     worker->in_progress = false;
     return count;

@@ -10,13 +10,30 @@
 #include <unistd.h>
 
 /* The clock costs as much as several idle polls, so a spinning caller reads it only every few
- * calls. A caller that progresses rarely reads it every time, or its timers would starve. */
+ * calls. A caller that progresses rarely reads it every time, or its timers would starve;
+ * but a few times in a row, a call that has events for it returns without the timers' delay. */
 #define UCT_CLOCK_MAX_STRIDE 64
 #define UCT_CLOCK_PERIOD     (20 * UCS_USEC)
+#define UCT_CLOCK_GRACE      7
+#define UCT_CLOCK_LONG_GAP   (100 * UCS_MSEC) /* after which there is no grace */
+
+static unsigned uct_worker_poll_crowd(uct_poller_t *crowd)
+{
+    uct_worker_t *worker = crowd->worker;
+    unsigned count       = 0;
+
+    for (uint64_t left = worker->active; left != 0; left = (left & (left - 1)) & worker->active) {
+        uct_poller_t *poller = worker->pollers[__builtin_ctzll(left)];
+        count += poller->ops.progress(poller);
+    }
+    return count;
+}
 
 ucs_status_t uct_worker_init(uct_worker_t *worker, const uct_upcalls_t *upcalls, bool wakeup)
 {
     *worker = (uct_worker_t){
+        .polled          = &worker->crowd,
+        .crowd           = {.ops.progress = uct_worker_poll_crowd, .worker = worker},
         .clock_countdown = 1,
         .clock_stride    = 1,
         .now             = ucs_time_now(),
@@ -67,22 +84,9 @@ void uct_poller_remove(uct_poller_t *poller)
     poller->worker->pollers[__builtin_ctzll(poller->bit)] = NULL;
 }
 
-unsigned uct_worker_run_ticks(uct_worker_t *worker)
+static UCS_NOINLINE unsigned uct_worker_run_due(uct_worker_t *worker, unsigned count,
+                                                ucs_time_t now)
 {
-    ucs_time_t now = ucs_time_now();
-    unsigned count = 0;
-
-    if (now - worker->now > 4 * UCT_CLOCK_PERIOD) {
-        worker->clock_stride = 1;
-    } else if (now - worker->now < UCT_CLOCK_PERIOD) {
-        worker->clock_stride = ucs_min(2 * (uint64_t)worker->clock_stride, UCT_CLOCK_MAX_STRIDE);
-    }
-    worker->clock_countdown = worker->clock_stride;
-    __atomic_store_n(&worker->now, now, __ATOMIC_RELAXED); /* other threads may look */
-    if (now < worker->next_tick) {
-        return 0;
-    }
-
     worker->next_tick = UCS_TIME_NEVER;
     for (uint64_t left = worker->present; left != 0; left = (left & (left - 1)) & worker->present) {
         uct_poller_t *poller = worker->pollers[__builtin_ctzll(left)];
@@ -94,6 +98,22 @@ unsigned uct_worker_run_ticks(uct_worker_t *worker)
         }
     }
     return count;
+}
+
+unsigned uct_worker_run_ticks(uct_worker_t *worker, unsigned count)
+{
+    ucs_time_t now = ucs_time_now();
+
+    if (now - worker->now > 4 * UCT_CLOCK_PERIOD) {
+        worker->clock_countdown = worker->clock_stride = 1;
+        worker->clock_grace = now - worker->now < UCT_CLOCK_LONG_GAP ? UCT_CLOCK_GRACE : 0;
+    } else {
+        worker->clock_stride <<=
+            now - worker->now < UCT_CLOCK_PERIOD && worker->clock_stride < UCT_CLOCK_MAX_STRIDE;
+        worker->clock_countdown = worker->clock_stride;
+    }
+    __atomic_store_n(&worker->now, now, __ATOMIC_RELAXED); /* other threads may look */
+    return now < worker->next_tick ? count : uct_worker_run_due(worker, count, now);
 }
 
 ucs_status_t uct_worker_watch_fd(uct_worker_t *worker, int fd)
@@ -151,6 +171,7 @@ ucs_status_t uct_worker_arm(uct_worker_t *worker)
     ucs_time_t deadline = UCS_TIME_NEVER;
 
     worker->clock_countdown = 1; /* whatever the outcome, the next call must run due ticks */
+    worker->clock_grace     = 0;
     for (unsigned i = 0; i < UCT_MAX_POLLERS; i++) {
         uct_poller_t *poller = worker->pollers[i];
         ucs_status_t status  = poller == NULL ? UCS_OK : poller->ops.arm(poller, &deadline);
