@@ -36,6 +36,7 @@ static const sim_name_t sim_counter_names[] = {
     {0}};
 static const char *sim_folder;
 static unsigned sim_number;
+static uint64_t sim_draws; /* since the seed was set */
 
 void sim_abort(const char *what)
 {
@@ -56,8 +57,7 @@ bool sim_is_due(long *countdown)
 
 uint32_t sim_random(uint32_t limit)
 {
-    static uint64_t draws;
-    uint64_t mixed = ((uint64_t)sim_settings.seed << 32 ^ ++draws) * 0x9e3779b97f4a7c15;
+    uint64_t mixed = ((uint64_t)sim_settings.seed << 32 ^ ++sim_draws) * 0x9e3779b97f4a7c15;
 
     return (uint32_t)((mixed ^ mixed >> 31) * 0x9e3779b97f4a7c15 >> 32) % limit;
 }
@@ -117,6 +117,9 @@ long efa_sim_set(const char *name, long value)
 {
     sim_attach();
     SIM_LOCK(NULL);
+    if (strcmp(name, "seed") == 0) {
+        sim_draws = 0;
+    }
     return __atomic_exchange_n(sim_find(sim_setting_names, name), value, __ATOMIC_RELAXED);
 }
 
@@ -215,7 +218,7 @@ void sim_attach(void)
 /* `objects` counts those that were never destroyed. */
 __attribute__((destructor)) static void sim_report(void)
 {
-    char line[512] = "efa-sim:";
+    char line[1024] = "efa-sim:";
 
     if (sim_settings.report == 0 || sim_number == 0) {
         return;

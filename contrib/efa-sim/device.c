@@ -89,7 +89,7 @@ int ibv_query_device(struct ibv_context *context, struct ibv_device_attr *attr)
 {
     *attr = (struct ibv_device_attr){
         .node_guid      = ibv_get_device_guid(context->device),
-        .max_mr_size    = 96ULL << 30,
+        .max_mr_size    = SIM_MAX_REGION,
         .page_size_cap  = ~0xfffULL,
         .vendor_id      = 0x1d0f,
         .vendor_part_id = sim_context(context)->caps & SIM_CAPS_READ ? 0xefa1 : 0xefa0,
@@ -238,11 +238,15 @@ int ibv_get_async_event(struct ibv_context *context, struct ibv_async_event *eve
 struct ibv_pd *ibv_alloc_pd(struct ibv_context *context)
 {
     SIM_LOCK(context);
-    sim_pd_t *pd = sim_is_due(&sim_settings.fail_create) ? NULL : calloc(1, sizeof(*pd));
+    sim_pd_t *pd =
+        sim_context(context)->pds == SIM_MAX_QUEUES || sim_is_due(&sim_settings.fail_create)
+            ? NULL
+            : calloc(1, sizeof(*pd));
 
     if (pd == NULL) {
         return sim_refuse(ENOMEM);
     }
+    sim_context(context)->pds++;
     pd->pd = (struct ibv_pd){context, ++sim_fabric->serial};
     sim_counters.objects++;
     return &pd->pd;
@@ -254,6 +258,7 @@ int ibv_dealloc_pd(struct ibv_pd *pd)
     if (((sim_pd_t *)pd)->users > 0) {
         return EBUSY;
     }
+    sim_context(pd->context)->pds--;
     free(pd);
     sim_counters.objects--;
     return 0;
@@ -338,7 +343,8 @@ struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *address, size_t length,
     if (access & ~allowed) {
         return sim_refuse(EOPNOTSUPP);
     }
-    if (length == 0 || (iova - (uintptr_t)address) % (size_t)getpagesize() != 0 ||
+    if (length == 0 || length > SIM_MAX_REGION ||
+        (iova - (uintptr_t)address) % (size_t)getpagesize() != 0 ||
         ((access & IBV_ACCESS_REMOTE_WRITE) && !(access & IBV_ACCESS_LOCAL_WRITE))) {
         return sim_refuse(EINVAL);
     }
@@ -385,9 +391,12 @@ int ibv_dereg_mr(struct ibv_mr *mr)
     for (const sim_qp_t *qp = sim_qps; qp != NULL; qp = qp->next) {
         const sim_shared_qp_t *shared = &sim_fabric->qps[qp->ex.qp_base.qp_num];
         for (uint64_t i = shared->head; i < shared->tail; i++) {
-            if (sim_fabric->receives[qp->ex.qp_base.qp_num][i % shared->depth].sge[0].lkey ==
-                mr->lkey) {
-                sim_abort("memory is deregistered under a posted receive");
+            const sim_receive_t *receive =
+                &sim_fabric->receives[qp->ex.qp_base.qp_num][i % shared->depth];
+            for (int piece = 0; piece < receive->num_sge; piece++) {
+                if (receive->sge[piece].lkey == mr->lkey) {
+                    sim_abort("memory is deregistered under a posted receive");
+                }
             }
         }
     }

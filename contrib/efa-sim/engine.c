@@ -5,6 +5,7 @@
 #include <errno.h>
 #include <semaphore.h>
 #include <signal.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/uio.h>
 #include <unistd.h>
@@ -14,11 +15,33 @@
 #define SIM_JUNK      0x5a
 #define SIM_NOT_YET   (-1)
 
+/* A send that was on the wire when its queue pair went. */
+typedef struct sim_ghost {
+    struct sim_ghost *next;
+    uint32_t source_qp;
+    uint32_t node;
+    sim_request_t request;
+    size_t length;
+    char bytes[SIM_MAX_PACKET];
+} sim_ghost_t;
+
 static struct {
+    sim_ghost_t *ghosts;
     bool has_thread;
     bool is_busy;
     sem_t doorbell;
 } sim_engine;
+
+/* Whether the injected faults apply to it. */
+static bool sim_is_aimed_at(const sim_qp_t *qp, const sim_request_t *request)
+{
+    long host = sim_fabric->routes[request->route].node / SIM_MAX_DEVICES;
+
+    return (sim_settings.aim_opcodes & request->opcode) &&
+           (sim_settings.aim_qp < 0 || sim_settings.aim_qp == qp->ex.qp_base.qp_num) &&
+           (sim_settings.aim_host < 0 || sim_settings.aim_host == host) &&
+           (sim_settings.aim_peer_qp < 0 || sim_settings.aim_peer_qp == request->qp_number);
+}
 
 /* Where the bytes are in their owner's memory; NULL if the key does not allow this. */
 static char *sim_translate(uint32_t number, uint32_t pd, uint64_t iova, uint64_t length,
@@ -85,6 +108,15 @@ static uint64_t sim_checksum(const sim_qp_t *qp, sim_request_t *request)
         sum = sum * 31 + words[i];
     }
     return sum | 1;
+}
+
+static void sim_check_source(const sim_qp_t *qp, sim_request_t *request)
+{
+    uint64_t checksum = request->checksum != 0 ? sim_checksum(qp, request) : 0;
+
+    if (checksum != 0 && checksum != request->checksum) {
+        sim_abort("a send's buffer has changed before its completion");
+    }
 }
 
 static uint16_t sim_route_number(uint32_t pd, uint32_t node)
@@ -211,6 +243,8 @@ static int sim_transfer(const sim_qp_t *qp, const sim_request_t *request, char *
     if (remote == NULL) {
         return SIM_BAD_RKEY;
     }
+    sim_counters.cut_transfers += request->error != SIM_OK;
+    sim_counters.repeated_pieces += count > SIM_PIECES;
     for (unsigned i = 0; i < count; i++) {
         size_t offset = (first + i * (SIM_PIECES - 1)) % SIM_PIECES * size;
         size_t piece  = offset >= length                       ? 0
@@ -243,13 +277,14 @@ static int sim_execute(sim_qp_t *qp, sim_request_t *request)
         return SIM_BAD_QP;
     }
     if (target->qkey != request->qkey) {
+        sim_counters.dropped += sim_settings.silent_qkey && is_send;
         return sim_settings.silent_qkey && is_send ? SIM_OK : SIM_BAD_QP;
     }
     if (is_send && request->error != SIM_OK && !sim_settings.fail_delivered) {
         return request->error;
     }
     if (is_send || request->has_immediate) {
-        bool is_injected = sim_random(100) < sim_settings.rnr;
+        bool is_injected = sim_random(100) < sim_settings.rnr && sim_is_aimed_at(qp, request);
         if (target->head == target->tail && !sim_is_alive(target)) {
             return SIM_BAD_QP;
         }
@@ -259,11 +294,9 @@ static int sim_execute(sim_qp_t *qp, sim_request_t *request)
                        : SIM_RNR;
         }
     }
-    if (request->checksum != 0 && request->checksum != sim_checksum(qp, request)) {
-        sim_abort("a send's buffer has changed before its completion");
-    }
+    sim_check_source(qp, request);
     int error = is_send ? SIM_OK : sim_transfer(qp, request, pieces[0].iov_base, length);
-    if (error == SIM_OK && (is_send || request->has_immediate)) {
+    if (error == SIM_OK && (is_send || (request->has_immediate && request->error == SIM_OK))) {
         error = sim_deliver(qp, request, pieces, length);
     }
     if (error == SIM_OK) {
@@ -276,12 +309,21 @@ static int sim_execute(sim_qp_t *qp, sim_request_t *request)
     return error;
 }
 
+static bool sim_is_held(const sim_qp_t *qp, sim_request_t *request)
+{
+    unsigned stage = request->is_executed ? SIM_HOLD_COMPLETIONS : request->opcode;
+    bool is_held   = ((sim_settings.hold & stage) && sim_is_aimed_at(qp, request)) ||
+                   (request->is_chosen && !request->is_executed && sim_settings.hold_wr < 0);
+
+    sim_counters.held += is_held && !request->was_held;
+    request->was_held |= is_held;
+    return is_held;
+}
+
 /* True once the request is complete. */
 static bool sim_advance(sim_qp_t *qp, sim_request_t *request)
 {
-    if (!request->is_executed && (sim_settings.hold & request->opcode)) {
-        sim_counters.held += !request->was_held;
-        request->was_held = true;
+    if (sim_is_held(qp, request)) {
         return false;
     }
     if (!request->is_executed) {
@@ -293,10 +335,14 @@ static bool sim_advance(sim_qp_t *qp, sim_request_t *request)
         request->error       = request->error != SIM_OK ? request->error : error;
         sim_counters.reordered += request->order < qp->newest_executed;
         qp->newest_executed = request->order;
+        qp->has_executed    = true;
     }
-    if (sim_settings.reorder && sim_random(2)) {
+    if (sim_is_held(qp, request) || (sim_settings.reorder && sim_random(2))) {
         return false;
     }
+    sim_check_source(qp, request);
+    sim_counters.reordered_completions += request->order < qp->newest_completed;
+    qp->newest_completed = request->order;
     sim_counters.rnr_errors += request->error == SIM_RNR;
     sim_counters.other_errors += request->error != SIM_RNR && request->error != SIM_OK;
     sim_complete(qp->ex.qp_base.send_cq->handle,
@@ -306,9 +352,52 @@ static bool sim_advance(sim_qp_t *qp, sim_request_t *request)
     return true;
 }
 
-void sim_engine_step(void)
+void sim_engine_bury(sim_qp_t *qp)
 {
-    bool is_busy = false;
+    for (unsigned i = 0; sim_settings.ghosts && i < qp->num_pending; i++) {
+        sim_request_t *request = &qp->pending[i];
+        struct iovec pieces[2];
+        sim_ghost_t *ghost;
+        size_t length;
+        if (request->opcode != SIM_SEND || request->is_executed ||
+            !sim_locate(qp, request, pieces, &length) || length > SIM_MAX_PACKET ||
+            (ghost = malloc(sizeof(*ghost))) == NULL) {
+            continue;
+        }
+        *ghost = (sim_ghost_t){sim_engine.ghosts, qp->ex.qp_base.qp_num,
+                               sim_context(qp->ex.qp_base.context)->node, *request, length};
+        process_vm_readv(sim_pid, &(struct iovec){ghost->bytes, length}, 1, pieces,
+                         (unsigned long)request->num_sge, 0);
+        ghost->request.num_sge = 1;
+        sim_engine.ghosts      = ghost;
+    }
+}
+
+/* They arrive after the first packet of the next queue pair with their sender's address. */
+static void sim_engine_haunt(const sim_qp_t *heir)
+{
+    for (sim_ghost_t **link = &sim_engine.ghosts, *ghost; (ghost = *link) != NULL;) {
+        const sim_shared_qp_t *target = &sim_fabric->qps[ghost->request.qp_number % SIM_MAX_QUEUES];
+        if (!heir->has_executed || ghost->source_qp != heir->ex.qp_base.qp_num ||
+            ghost->node != sim_context(heir->ex.qp_base.context)->node) {
+            link = &ghost->next;
+            continue;
+        }
+        if (ghost->request.qp_number < SIM_MAX_QUEUES && target->can_receive &&
+            target->qkey == ghost->request.qkey && target->head != target->tail) {
+            sim_deliver(heir, &ghost->request, &(struct iovec){ghost->bytes, ghost->length},
+                        ghost->length);
+            sim_counters.ghost_packets++;
+        }
+        *link = ghost->next;
+        free(ghost);
+    }
+}
+
+/* Gives each work request one chance, and returns how many are unfinished. */
+static long sim_engine_pass(void)
+{
+    long left = 0;
 
     for (sim_qp_t *qp = sim_qps; qp != NULL; qp = qp->next) {
         unsigned kept = 0;
@@ -318,9 +407,25 @@ void sim_engine_step(void)
             }
         }
         qp->num_pending = kept;
-        is_busy |= kept > 0;
+        left += kept;
+        sim_engine_haunt(qp);
     }
-    __atomic_store_n(&sim_engine.is_busy, is_busy, __ATOMIC_RELAXED);
+    __atomic_store_n(&sim_engine.is_busy, left > 0, __ATOMIC_RELAXED);
+    return left;
+}
+
+void sim_engine_step(void)
+{
+    if (!sim_settings.manual) {
+        sim_engine_pass();
+    }
+}
+
+long efa_sim_step(void)
+{
+    sim_attach();
+    SIM_LOCK(NULL);
+    return sim_engine_pass();
 }
 
 bool sim_engine_is_busy(void)
@@ -347,7 +452,16 @@ void sim_engine_submit(sim_qp_t *qp, sim_request_t *request)
 {
     request->order    = qp->posted++;
     request->checksum = sim_checksum(qp, request);
-    request->error    = sim_is_due(&sim_settings.fail_wr) ? (int)sim_settings.fail_error : SIM_OK;
+    if (sim_is_aimed_at(qp, request)) {
+        if (sim_settings.fail_wr < 0 || sim_is_due(&sim_settings.fail_wr)) {
+            request->error = (int)sim_settings.fail_error;
+            sim_counters.injected_errors++;
+        }
+        if (sim_is_due(&sim_settings.hold_wr)) {
+            request->is_chosen   = true;
+            sim_settings.hold_wr = -1;
+        }
+    }
     qp->pending[qp->num_pending++] = *request;
     qp->unpolled++;
     sim_counters.work_requests++;
@@ -377,5 +491,6 @@ void sim_engine_ring(void)
 void sim_engine_forget(void)
 {
     sim_engine.has_thread = sim_engine.is_busy = false;
+    sim_engine.ghosts                          = NULL;
     sem_init(&sim_engine.doorbell, 0, 0);
 }

@@ -155,9 +155,18 @@ static int sim_cq_show(struct ibv_cq_ex *cq, int error)
     return error;
 }
 
-static int sim_start_poll(struct ibv_cq_ex *cq, struct ibv_poll_cq_attr *attr)
+static int sim_start_poll(struct ibv_cq_ex *ex, struct ibv_poll_cq_attr *attr)
 {
-    return sim_cq_show(cq, sim_cq_take_first((sim_cq_t *)cq, &((sim_cq_t *)cq)->current));
+    sim_cq_t *cq = (sim_cq_t *)ex;
+
+    if ((cq->is_lock_free ? pthread_mutex_trylock : pthread_mutex_lock)(&cq->poll_lock) != 0) {
+        sim_abort("two polls are open on one completion queue");
+    }
+    int error = sim_cq_show(ex, sim_cq_take_first(cq, &cq->current));
+    if (error != 0) {
+        pthread_mutex_unlock(&cq->poll_lock);
+    }
+    return error;
 }
 
 static int sim_next_poll(struct ibv_cq_ex *cq)
@@ -167,6 +176,7 @@ static int sim_next_poll(struct ibv_cq_ex *cq)
 
 static void sim_end_poll(struct ibv_cq_ex *cq)
 {
+    pthread_mutex_unlock(&((sim_cq_t *)cq)->poll_lock);
 }
 
 #define SIM_READER(type, field) \
@@ -234,6 +244,9 @@ static struct ibv_cq_ex *sim_create_cq_ex(struct ibv_context *context,
         .read_sl         = wanted & IBV_WC_EX_WITH_SL ? sim_read_sl : NULL,
         .read_dlid_path_bits =
             wanted & IBV_WC_EX_WITH_DLID_PATH_BITS ? sim_read_dlid_path_bits : NULL};
+    cq->poll_lock    = (pthread_mutex_t)PTHREAD_ERRORCHECK_MUTEX_INITIALIZER_NP;
+    cq->is_lock_free = (attr->comp_mask & IBV_CQ_INIT_ATTR_MASK_FLAGS) &&
+                       (attr->flags & IBV_CREATE_CQ_ATTR_SINGLE_THREADED);
     sim_fabric->cqs[number].depth = (uint32_t)cq->ex.cqe;
     if (attr->channel != NULL) {
         attr->channel->refcnt++;
@@ -305,6 +318,9 @@ static int sim_check_qp(struct ibv_context *context, const struct ibv_qp_init_at
         (attr->comp_mask & ~(uint32_t)(IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS))) {
         return EOPNOTSUPP;
     }
+    if (cap->max_inline_data > 32 && cap->max_send_wr > SIM_MAX_SENDS / 2) {
+        return EINVAL; /* its work requests are twice as large */
+    }
     if (!(attr->comp_mask & IBV_QP_INIT_ATTR_PD) || attr->send_cq == NULL ||
         attr->recv_cq == NULL || attr->srq != NULL || cap->max_send_wr > limits.max_sq_wr ||
         cap->max_send_sge > limits.max_sq_sge || cap->max_recv_sge > limits.max_rq_sge ||
@@ -315,15 +331,27 @@ static int sim_check_qp(struct ibv_context *context, const struct ibv_qp_init_at
     return sim_is_due(&sim_settings.fail_create) ? ENOMEM : 0;
 }
 
+/* Whatever follows the type is reserved here, however new the caller's header is. */
+static bool sim_is_plain_srd(const struct efadv_qp_init_attr *efa, uint32_t size)
+{
+    size_t known =
+        offsetof(struct efadv_qp_init_attr, driver_qp_type) + sizeof(efa->driver_qp_type);
+
+    for (size_t i = known; i < size; i++) {
+        if (((const char *)efa)[i] != 0) {
+            return false;
+        }
+    }
+    return size >= known && efa->comp_mask == 0 && efa->driver_qp_type == EFADV_QP_DRIVER_TYPE_SRD;
+}
+
 struct ibv_qp *efadv_create_qp_ex(struct ibv_context *context, struct ibv_qp_init_attr_ex *attr,
                                   struct efadv_qp_init_attr *efa, uint32_t size)
 {
     SIM_LOCK(context);
     uint64_t operations =
         attr->comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS ? attr->send_ops_flags : 0;
-    int error = efa->comp_mask != 0 || efa->driver_qp_type != EFADV_QP_DRIVER_TYPE_SRD
-                    ? EINVAL
-                    : sim_check_qp(context, attr, operations);
+    int error = !sim_is_plain_srd(efa, size) ? EINVAL : sim_check_qp(context, attr, operations);
 
     if (error != 0) {
         return sim_refuse(error);
@@ -427,6 +455,7 @@ int ibv_destroy_qp(struct ibv_qp *qp)
     SIM_LOCK(qp->context);
     sim_qp_t **link = &sim_qps;
 
+    sim_engine_bury((sim_qp_t *)qp);
     while (*link != (sim_qp_t *)qp) {
         link = &(*link)->next;
     }

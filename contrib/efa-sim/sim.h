@@ -26,6 +26,7 @@
 #define SIM_MAX_AHS     1024
 #define SIM_MAX_PACKET  8928
 #define SIM_MAX_RDMA    (1U << 30)
+#define SIM_MAX_REGION  (96ULL << 30)
 #define SIM_MAX_INLINE  80
 #define SIM_NO_AH       0xffff
 
@@ -52,11 +53,13 @@ enum {
 #define SIM_SETTINGS(X) \
     X(seed, 1) X(host, 0) X(devices, 1) X(reorder, 1) X(rnr, 0) X(memlock, -1) X(queue, 0) \
     X(old_status, 0) X(silent_qkey, 0) X(hold, 0) X(fail_wr, 0) X(fail_error, 13) \
-    X(fail_delivered, 0) X(fail_create, 0) X(fail_reg, 0) X(report, 0)
+    X(fail_delivered, 0) X(fail_create, 0) X(fail_reg, 0) X(report, 0) X(manual, 0) \
+    X(hold_wr, 0) X(ghosts, 0) X(aim_qp, -1) X(aim_host, -1) X(aim_peer_qp, -1) X(aim_opcodes, 7)
 
 #define SIM_COUNTERS(X) \
     X(work_requests) X(doorbells) X(registrations) X(sent_bytes) X(read_bytes) X(written_bytes) \
-    X(reordered) X(rnr_errors) X(other_errors) X(held) X(objects)
+    X(reordered) X(rnr_errors) X(other_errors) X(held) X(objects) X(injected_errors) \
+    X(reordered_completions) X(repeated_pieces) X(cut_transfers) X(dropped) X(ghost_packets)
 /* clang-format on */
 
 #define SIM_FIELD(name, ...) long name;
@@ -75,6 +78,8 @@ typedef enum {
     SIM_READ  = 2,
     SIM_WRITE = 4
 } sim_opcode_t;
+
+#define SIM_HOLD_COMPLETIONS 8
 
 /* Every record on the fabric starts with its owner: 0 in a free one. */
 typedef struct {
@@ -149,6 +154,7 @@ typedef struct {
     uint32_t caps;
     uint16_t inline_size;
     bool has_events;
+    unsigned pds;
     struct verbs_context verbs;
 } sim_context_t;
 
@@ -166,6 +172,8 @@ typedef struct {
     unsigned users;
     unsigned events_taken;
     unsigned idle_polls;
+    bool is_lock_free;
+    pthread_mutex_t poll_lock; /* from ibv_start_poll to ibv_end_poll */
     sim_completion_t current;
 } sim_cq_t;
 
@@ -177,6 +185,7 @@ typedef struct {
     bool is_inline;
     bool is_executed;
     bool was_held;
+    bool is_chosen; /* by hold_wr */
     uint8_t rnr_tries;
     int error;
     uint32_t immediate;
@@ -201,6 +210,8 @@ typedef struct sim_qp {
     unsigned unpolled; /* places in the send queue that are taken */
     uint64_t posted;
     uint64_t newest_executed;
+    uint64_t newest_completed;
+    bool has_executed;
     pthread_mutex_t batch_lock; /* taken before the fabric's */
     int batch_error;
     unsigned batch_size;
@@ -223,6 +234,7 @@ static inline sim_context_t *sim_context(struct ibv_context *context)
 /* control.c */
 SIM_EXPORT long efa_sim_set(const char *name, long value); /* returns the old value */
 SIM_EXPORT long efa_sim_count(const char *name);
+SIM_EXPORT long efa_sim_step(void); /* returns the number of unfinished work requests */
 void sim_attach(void);
 unsigned sim_process_number(void);
 /* Takes the lock until the end of the scope, for an object of `context` unless that is NULL. */
@@ -257,6 +269,8 @@ int sim_post_recv(struct ibv_qp *qp, struct ibv_recv_wr *wr, struct ibv_recv_wr 
 /* engine.c. The caller holds the lock. */
 void sim_engine_submit(sim_qp_t *qp, sim_request_t *request);
 void sim_engine_step(void);
+/* The queue pair is being destroyed. */
+void sim_engine_bury(sim_qp_t *qp);
 void sim_engine_ring(void);
 
 /* These need no lock. */

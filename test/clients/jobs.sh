@@ -15,9 +15,9 @@ job_seconds=60
 
 gcc -O2 -D_GNU_SOURCE -shared -fPIC -o "$witness" "$clients/ucp_witness.c" || exit
 
-# compile RUNTIME: builds that runtime's smoke program as ./smoke-RUNTIME
+# compile RUNTIME [NAME]: builds that runtime's smoke program, or another, as ./NAME-RUNTIME
 compile() {
-    local source=mpi_smoke.c compiler
+    local name=${2:-smoke} family=mpi compiler
     case $1 in
     openmpi | mpich) compiler=("mpicc.$1") ;;
     openshmem) compiler=(oshcc) ;;
@@ -26,9 +26,9 @@ compile() {
     conda-mpich) compiler=("$LANEWAY_CONDA_MPICH/bin/mpicc" "-Wl,-rpath,$LANEWAY_CONDA_MPICH/lib") ;;
     esac
     if [[ $1 == *shmem ]]; then
-        source=shmem_smoke.c
+        family=shmem
     fi
-    OMPI_CC=gcc OSHMEM_CC=gcc MPICH_CC=gcc "${compiler[@]}" -o "smoke-$1" "$clients/$source"
+    OMPI_CC=gcc OSHMEM_CC=gcc MPICH_CC=gcc "${compiler[@]}" -o "$name-$1" "$clients/${family}_$name.c"
 }
 
 # launch RUNTIME RANKS COMMAND...: output goes to job.log as well

@@ -5,6 +5,8 @@ if HAVE_VERBS
 check_PROGRAMS  += gtest_ib
 gtest_ib_SOURCES = \
     test/gtest/ib/device.h \
+    test/gtest/ib/efa_faults.cc \
+    test/gtest/ib/efa_port.h \
     test/gtest/ib/efa_rules.cc \
     test/gtest/ib/rcache.cc \
     test/gtest/ib/rdma.cc

@@ -23,6 +23,12 @@ inline long efa_set(const char *setting, long value)
         setting, value);
 }
 
+// Returns the number of unfinished work requests.
+inline long efa_step()
+{
+    return reinterpret_cast<long (*)()>(dlsym(RTLD_DEFAULT, "efa_sim_step"))();
+}
+
 // Changes a setting for a scope.
 class EfaSetting
 {
@@ -42,9 +48,10 @@ private:
     long before;
 };
 
-constexpr long HOLD_SENDS  = 1;
-constexpr long HOLD_READS  = 2;
-constexpr long HOLD_WRITES = 4;
+constexpr long HOLD_SENDS       = 1;
+constexpr long HOLD_READS       = 2;
+constexpr long HOLD_WRITES      = 4;
+constexpr long HOLD_COMPLETIONS = 8;
 
 } // namespace test
 

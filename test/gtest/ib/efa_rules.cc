@@ -1,166 +1,18 @@
 // Breaks each rule of the software EFA device on purpose.
-#include "device.h"
+#include "efa_port.h"
 
-#include <common/child.h>
-#include <uct/ib/verbs.h>
-
-#include <infiniband/efadv.h>
-#include <sys/mman.h>
 #include <sys/resource.h>
+#include <sys/syscall.h>
 
 #include <csignal>
+#include <thread>
 
 namespace test
 {
 namespace
 {
 
-constexpr size_t SIZE   = 64 * KiB;
-constexpr uint32_t QKEY = 17;
-constexpr int INIT_MASK = IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY;
-constexpr unsigned ALL  = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE;
-
-// A queue pair that talks to itself, unless told otherwise.
-struct Port {
-    explicit Port(int completions = 16)
-    {
-        REQUIRE(uct_verbs_load());
-        ibv_device **devices = uct_verbs.get_device_list(nullptr);
-        context              = uct_verbs.open_device(devices[0]);
-        uct_verbs.free_device_list(devices);
-        pd   = uct_verbs.alloc_pd(context);
-        cq   = uct_verbs.create_cq(context, completions, nullptr, nullptr, 0);
-        data = static_cast<char *>(
-            mmap(nullptr, SIZE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
-        mr                = reg(IBV_ACCESS_LOCAL_WRITE);
-        ibv_ah_attr route = {};
-        route.is_global = route.port_num = 1;
-        uct_verbs.query_gid(context, 1, 0, &route.grh.dgid);
-        ah = uct_verbs.create_ah(pd, &route);
-    }
-
-    ibv_mr *reg(unsigned access) const
-    {
-        return uct_verbs.reg_mr_iova2(pd, data, SIZE, address(), access);
-    }
-
-    uint64_t address() const
-    {
-        return reinterpret_cast<uintptr_t>(data);
-    }
-
-    // 0, or errno.
-    int create(const std::function<void(ibv_qp_init_attr_ex &)> &change = [](auto &) {})
-    {
-        ibv_qp_init_attr_ex attr = {nullptr, cq, cq, nullptr, {4, 4, 2, 1, 32}, IBV_QPT_DRIVER};
-        efadv_qp_init_attr efa   = {};
-
-        attr.comp_mask      = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
-        attr.pd             = pd;
-        attr.send_ops_flags = IBV_QP_EX_WITH_SEND | IBV_QP_EX_WITH_RDMA_READ;
-        change(attr);
-        qp = reinterpret_cast<decltype(&efadv_create_qp_ex)>(
-            dlsym(RTLD_DEFAULT, "efadv_create_qp_ex"))(context, &attr, &efa, sizeof(efa));
-        ex = qp != nullptr ? uct_verbs.qp_to_qp_ex(qp) : nullptr;
-        return qp != nullptr ? 0 : errno;
-    }
-
-    int move(ibv_qp_state state, int mask, uint32_t qkey = QKEY) const
-    {
-        ibv_qp_attr attr = {state};
-
-        attr.port_num = 1;
-        attr.qkey     = qkey;
-        return uct_verbs.modify_qp(qp, &attr, mask);
-    }
-
-    Port &start()
-    {
-        REQUIRE(create() == 0 && move(IBV_QPS_INIT, INIT_MASK) == 0 &&
-                move(IBV_QPS_RTR, IBV_QP_STATE) == 0 &&
-                move(IBV_QPS_RTS, IBV_QP_STATE | IBV_QP_SQ_PSN | IBV_QP_RNR_RETRY) == 0);
-        target = qp->qp_num;
-        return *this;
-    }
-
-    int receive(uint32_t length = 1024, int pieces = 1) const
-    {
-        ibv_sge sge      = {address() + SIZE / 2, length, mr->lkey};
-        ibv_recv_wr wr   = {0, nullptr, &sge, pieces};
-        ibv_recv_wr *bad = nullptr;
-
-        return ibv_post_recv(qp, &wr, &bad);
-    }
-
-    // `describe` gives the opcode and the data of each request.
-    int post(const std::function<void()> &describe, int count = 1) const
-    {
-        ibv_wr_start(ex);
-        for (ex->wr_flags = flags; count > 0; count--) {
-            describe();
-            ibv_wr_set_ud_addr(ex, ah, target, qkey);
-        }
-        return ibv_wr_complete(ex);
-    }
-
-    int send(uint32_t length = 8, int count = 1) const
-    {
-        return post([&] { ibv_wr_send(ex), ibv_wr_set_sge(ex, mr->lkey, address(), length); },
-                    count);
-    }
-
-    int read(uint32_t rkey, uint64_t from) const
-    {
-        return post(
-            [&] { ibv_wr_rdma_read(ex, rkey, from), ibv_wr_set_sge(ex, mr->lkey, address(), 8); });
-    }
-
-    ibv_wc await(bool of_receive = false) const
-    {
-        ibv_wc wc;
-
-        for (Deadline deadline;
-             ibv_poll_cq(cq, 1, &wc) != 1 || ((wc.opcode & IBV_WC_RECV) != 0) != of_receive;) {
-            deadline.check();
-        }
-        return wc;
-    }
-
-    std::pair<ibv_wc_status, uint32_t> outcome(int post_error) const
-    {
-        REQUIRE(post_error == 0);
-        ibv_wc wc = await();
-        return {wc.status, wc.vendor_err};
-    }
-
-    ibv_context *context;
-    ibv_pd *pd;
-    ibv_cq *cq;
-    ibv_mr *mr;
-    ibv_ah *ah;
-    char *data;
-    ibv_qp *qp      = nullptr;
-    ibv_qp_ex *ex   = nullptr;
-    unsigned flags  = IBV_SEND_SIGNALED;
-    uint32_t target = 0;
-    uint32_t qkey   = QKEY;
-};
-
-#define EXPECT_OUTCOME(port, call, status, vendor_error) \
-    EXPECT_EQ(std::make_pair(status, uint32_t{vendor_error}), (port).outcome((port).call))
-
-// Each test has a process of its own, and leaves its objects to that one's end.
-#define RULE(name) \
-    void rule_##name(); \
-    TEST(EfaRules, name) \
-    { \
-        if (!has_software_efa()) { \
-            GTEST_SKIP() << "needs contrib/efa-sim/run"; \
-        } \
-        EfaSetting calm("rnr", 0); \
-        EXPECT_EQ(0, run_in_child(rule_##name)); \
-    } \
-    void rule_##name()
+#define RULE(name) DEVICE_TEST(EfaRules, name)
 
 void expect_abort(const char *cause, const std::function<void()> &misuse)
 {
@@ -170,6 +22,153 @@ void expect_abort(const char *cause, const std::function<void()> &misuse)
     setrlimit(RLIMIT_CORE, &no_core);
     EXPECT_EQ(128 + SIGABRT, run_in_child(misuse)) << cause;
     EXPECT_TRUE(contains(output.text(), cause));
+}
+
+// How many times `make` succeeds before the device runs out.
+int count_until_full(const std::function<bool()> &make)
+{
+    int count = 0;
+
+    while (count < 2000 && make()) {
+        count++;
+    }
+    EXPECT_EQ(ENOMEM, errno);
+    return count;
+}
+
+RULE(Queries)
+{
+    Port port;
+    efadv_device_attr efa = garbage<efadv_device_attr>();
+    ibv_port_attr attr;
+    ibv_gid gid;
+    __be16 pkey;
+
+    EXPECT_EQ(EINVAL, uct_verbs.query_port(port.context, 2,
+                                           reinterpret_cast<_compat_ibv_port_attr *>(&attr)));
+    EXPECT_NE(0, uct_verbs.query_gid(port.context, 1, 1, &gid));
+    EXPECT_NE(0, uct_verbs.query_pkey(port.context, 1, 1, &pkey));
+    EXPECT_EQ(EINVAL, DEVICE_CALL(efadv_query_device)(port.context, &efa, 8));
+    ASSERT_EQ(0, DEVICE_CALL(efadv_query_device)(port.context, &efa,
+                                                 offsetof(efadv_device_attr, device_caps)));
+    EXPECT_EQ(32, efa.inline_buf_size);
+    EXPECT_EQ(garbage<uint32_t>(), efa.device_caps) << "it lies beyond the given length";
+}
+
+RULE(WhatTheDeviceLacksFailsCleanly)
+{
+    Port port;
+    ibv_srq_init_attr srq = {};
+    ibv_qp_init_attr rc   = {nullptr, port.cq, port.cq, nullptr, {1, 1, 1, 1, 0}, IBV_QPT_RC};
+
+    EXPECT_EQ(nullptr, uct_verbs.create_srq(port.pd, &srq));
+    EXPECT_EQ(nullptr, uct_verbs.create_qp(port.pd, &rc));
+    EXPECT_EQ(EOPNOTSUPP, errno);
+    EXPECT_EQ(EOPNOTSUPP, DEVICE_CALL(ibv_attach_mcast)(port.start().qp, &port.route.grh.dgid, 0));
+}
+
+// Queues and handles are counted on the whole fabric, where other tests' are taken over.
+RULE(ObjectLimits)
+{
+    Port port;
+
+    EXPECT_EQ(255, count_until_full([&] { return uct_verbs.alloc_pd(port.context) != nullptr; }));
+    EXPECT_EQ(256, count_until_full([&] { return port.create() == 0; }));
+    EXPECT_EQ(255, count_until_full([&] {
+                  return uct_verbs.create_cq(port.context, 1, nullptr, nullptr, 0) != nullptr;
+              }));
+    EXPECT_EQ(1023, count_until_full([&] {
+                  port.route.grh.dgid.global.interface_id =
+                      htobe64(be64toh(port.route.grh.dgid.global.interface_id) + 1);
+                  return uct_verbs.create_ah(port.pd, &port.route) != nullptr;
+              }));
+}
+
+RULE(QueuePairAttributes)
+{
+    Port port;
+    ibv_srq srq = {};
+
+    EXPECT_EQ(EOPNOTSUPP, port.create([](auto &attr) { attr.comp_mask |= IBV_QP_INIT_ATTR_XRCD; }));
+    EXPECT_EQ(EINVAL, port.create([](auto &attr) { attr.comp_mask &= ~IBV_QP_INIT_ATTR_PD; }));
+    EXPECT_EQ(EINVAL, port.create([](auto &attr) { attr.send_cq = nullptr; }));
+    EXPECT_EQ(EINVAL, port.create([](auto &attr) { attr.recv_cq = nullptr; }));
+    EXPECT_EQ(EINVAL, port.create([&](auto &attr) { attr.srq = &srq; }));
+    EXPECT_EQ(EINVAL, port.create([](auto &attr) { attr.cap = {1, 16385, 1, 2, 0}; }));
+    for (size_t byte = 0; byte < sizeof(port.efa); byte++) {
+        reinterpret_cast<char *>(&port.efa)[byte] = 1;
+        EXPECT_EQ(EINVAL, port.create()) << byte;
+        port.efa = {};
+    }
+    ibv_qp_attr attr;
+    ibv_qp_init_attr init;
+    ASSERT_EQ(0, port.create([](auto &asked) { asked.cap = {3, 5, 1, 1, 0}; }));
+    DEVICE_CALL(ibv_query_qp)(port.qp, &attr, IBV_QP_CAP, &init);
+    EXPECT_EQ(4U, attr.cap.max_send_wr);
+    EXPECT_EQ(8U, attr.cap.max_recv_wr);
+
+    ScopedEnv profile("EFA_SIM_PROFILE", "wide");
+    Port wide;
+    EXPECT_EQ(0, wide.create([](auto &asked) { asked.cap = {2048, 1, 1, 1, 80}; }));
+    EXPECT_EQ(EINVAL, wide.create([](auto &asked) { asked.cap = {2049, 1, 1, 1, 80}; }));
+    EXPECT_EQ(EINVAL, wide.create([](auto &asked) { asked.cap = {1, 1, 1, 1, 81}; }));
+}
+
+RULE(CompletionQueues)
+{
+    Port port;
+    Port peer;
+    ibv_cq_init_attr_ex attr = {4};
+    efadv_cq_init_attr efa   = {0, EFADV_WC_EX_WITH_SGID};
+    ibv_poll_cq_attr poll    = {};
+    ibv_gid gid;
+
+    EXPECT_EQ(nullptr, uct_verbs.create_cq(port.context, 0, nullptr, nullptr, 0));
+    attr.wc_flags = IBV_WC_EX_WITH_COMPLETION_TIMESTAMP;
+    EXPECT_EQ(nullptr, ibv_create_cq_ex(port.context, &attr));
+    attr.wc_flags = IBV_WC_EX_WITH_SLID;
+    attr.channel  = uct_verbs.create_comp_channel(peer.context);
+    ibv_cq_ex *cq = DEVICE_CALL(efadv_create_cq)(peer.context, &attr, &efa, sizeof(efa));
+    ASSERT_NE(nullptr, cq);
+    EXPECT_EQ(EBUSY, uct_verbs.destroy_comp_channel(attr.channel));
+    EXPECT_EQ(nullptr, cq->read_byte_len) << "it was not asked for";
+
+    peer.cq = ibv_cq_ex_to_cq(cq);
+    port.start().aim_at(peer.start());
+    for (bool is_known : {true, false}) {
+        peer.receive();
+        ASSERT_EQ(0, port.send());
+        EXPECT_EQ(0x5a5a5a5aU, port.await().byte_len) << "a sender's is undefined";
+        ASSERT_EQ(0, ibv_start_poll(cq, &poll));
+        EXPECT_EQ(is_known ? peer.ah->handle : 0xffff, ibv_wc_read_slid(cq));
+        EXPECT_EQ(is_known ? -ENOENT : 0,
+                  efadv_wc_read_sgid(DEVICE_CALL(efadv_cq_from_ibv_cq_ex)(cq), &gid));
+        ibv_end_poll(cq);
+        ASSERT_TRUE(!is_known || uct_verbs.destroy_ah(peer.ah) == 0);
+    }
+}
+
+RULE(AddressHandles)
+{
+    Port port;
+    ibv_ah_attr local = port.route, second_port = port.route;
+
+    local.is_global      = 0;
+    second_port.port_num = 2;
+    EXPECT_EQ(nullptr, uct_verbs.create_ah(port.pd, &local));
+    EXPECT_EQ(nullptr, uct_verbs.create_ah(port.pd, &second_port));
+
+    ibv_ah *twin = uct_verbs.create_ah(port.pd, &port.route);
+    EXPECT_EQ(port.ah->handle, twin->handle);
+    {
+        EfaSetting hold("hold", HOLD_SENDS);
+        ASSERT_EQ(0, port.start().send());
+        EXPECT_EQ(std::make_pair(IBV_WC_WR_FLUSH_ERR, 1U),
+                  port.outcome(uct_verbs.destroy_ah(twin)));
+    }
+    port.route.grh.dgid.raw[14]++;
+    port.ah = uct_verbs.create_ah(port.pd, &port.route);
+    EXPECT_OUTCOME(port, send(), IBV_WC_REM_INV_RD_REQ_ERR, 9) << "the number is another host's";
 }
 
 RULE(QueueLimits)
@@ -203,6 +202,17 @@ RULE(MissingCapabilities)
 
     EXPECT_EQ(EOPNOTSUPP, port.create());
     EXPECT_EQ(nullptr, port.reg(IBV_ACCESS_REMOTE_READ));
+    ibv_cq_init_attr_ex attr = {4};
+    efadv_cq_init_attr efa   = {0, EFADV_WC_EX_WITH_SGID};
+    EXPECT_EQ(nullptr, DEVICE_CALL(efadv_create_cq)(port.context, &attr, &efa, sizeof(efa)));
+    ASSERT_EQ(0, port.create([](auto &asked) { asked.send_ops_flags = IBV_QP_EX_WITH_SEND; }));
+    EXPECT_EQ(EOPNOTSUPP, port.move(IBV_QPS_RTS, IBV_QP_STATE | IBV_QP_SQ_PSN | IBV_QP_RNR_RETRY));
+
+    ScopedEnv reads("EFA_SIM_PROFILE", "read-only");
+    Port reader;
+    reader.more_operations = IBV_QP_EX_WITH_RDMA_WRITE;
+    EXPECT_EQ(EOPNOTSUPP, reader.create());
+    EXPECT_EQ(nullptr, reader.reg(ALL));
     EXPECT_EQ(nullptr, uct_verbs.create_cq(port.context, 1, nullptr,
                                            uct_verbs.create_comp_channel(port.context), 0));
 }
@@ -217,11 +227,23 @@ RULE(States)
     EXPECT_EQ(EINVAL, port.move(IBV_QPS_INIT, INIT_MASK & ~IBV_QP_QKEY));
     EXPECT_EQ(EOPNOTSUPP, port.move(IBV_QPS_INIT, INIT_MASK | IBV_QP_ACCESS_FLAGS));
     EXPECT_EQ(EPERM, port.move(IBV_QPS_INIT, INIT_MASK, 0x80000000));
+    for (auto [number, pkey_index] : {std::pair{2, 0}, {1, 1}}) {
+        ibv_qp_attr attr = {IBV_QPS_INIT};
+        attr.port_num    = number;
+        attr.pkey_index  = pkey_index;
+        EXPECT_EQ(EINVAL, uct_verbs.modify_qp(port.qp, &attr, INIT_MASK));
+    }
     ASSERT_EQ(0, port.move(IBV_QPS_INIT, INIT_MASK));
+    Port sender;
+    sender.start().aim_at(port);
+    ASSERT_EQ(0, port.receive());
+    EXPECT_OUTCOME(sender, send(), IBV_WC_REM_INV_RD_REQ_ERR, 9);
     EXPECT_EQ(EINVAL, port.move(IBV_QPS_RTR, IBV_QP_STATE | IBV_QP_RNR_RETRY));
     ASSERT_EQ(0, port.move(IBV_QPS_RTR, IBV_QP_STATE));
     EXPECT_EQ(EINVAL, port.send());
     EXPECT_EQ(EINVAL, port.move(IBV_QPS_RTS, IBV_QP_STATE));
+    ASSERT_EQ(0, port.move(IBV_QPS_ERR, IBV_QP_STATE));
+    EXPECT_EQ(EINVAL, port.receive());
 }
 
 RULE(Registration)
@@ -231,6 +253,13 @@ RULE(Registration)
     EXPECT_EQ(nullptr, port.reg(ALL | IBV_ACCESS_REMOTE_ATOMIC));
     EXPECT_EQ(nullptr, port.reg(IBV_ACCESS_REMOTE_WRITE));
     EXPECT_EQ(nullptr, uct_verbs.reg_mr_iova2(port.pd, port.data, 8, port.address() + 1, 0));
+    for (size_t length : {size_t{0}, 96 * GiB + 1}) {
+        EXPECT_EQ(nullptr, uct_verbs.reg_mr_iova2(port.pd, port.data, length, port.address(), 0));
+        EXPECT_EQ(EINVAL, errno);
+    }
+    mprotect(port.data, SIZE, PROT_NONE);
+    EXPECT_EQ(nullptr, port.reg(0));
+    EXPECT_EQ(EFAULT, errno);
     mprotect(port.data, SIZE, PROT_READ);
     EXPECT_EQ(nullptr, port.reg(ALL));
     EXPECT_NE(nullptr, port.reg(0));
@@ -266,11 +295,144 @@ RULE(Posting)
     }
     EXPECT_EQ(ENOMEM, port.send()) << "a place is free only once its completion is polled";
     port.await();
+    efa_set("hold", HOLD_SENDS); // or this one could take a receive
     EXPECT_EQ(0, port.send());
     for (int i = 0; i < 4; i++) {
         port.receive();
     }
     EXPECT_EQ(ENOMEM, port.receive());
+}
+
+RULE(AListIsPostedUpToItsBadRequest)
+{
+    Port port;
+    ibv_sge piece      = {port.address(), 8, port.mr->lkey};
+    ibv_send_wr second = {2, nullptr, &piece, 3, IBV_WR_SEND, IBV_SEND_SIGNALED};
+    ibv_send_wr first  = {1, &second, &piece, 1, IBV_WR_SEND, IBV_SEND_SIGNALED};
+    ibv_send_wr *bad   = nullptr;
+
+    first.wr.ud = {port.ah, port.start().target, QKEY};
+    EXPECT_EQ(EINVAL, ibv_post_send(port.qp, &first, &bad));
+    EXPECT_EQ(&second, bad);
+    EXPECT_EQ(1U, port.await().wr_id);
+    EXPECT_EQ(1, efa_count("work_requests"));
+}
+
+RULE(LocalKeysAreCheckedWhenTheBytesMove)
+{
+    Port port;
+    Port peer;
+    ibv_mr *own = port.mr;
+
+    port.start().aim_at(peer.start());
+    port.mr = port.reg(0);
+    EXPECT_OUTCOME(port, read(peer.reg(ALL)->rkey, peer.address()), IBV_WC_LOC_PROT_ERR, 5);
+    {
+        EfaSetting hold("hold", HOLD_SENDS);
+        ASSERT_EQ(0, port.send());
+        uct_verbs.dereg_mr(port.mr);
+    }
+    EXPECT_EQ(std::make_pair(IBV_WC_LOC_PROT_ERR, 5U), port.outcome(0));
+    port.mr = uct_verbs.reg_mr_iova2(peer.pd, port.data, SIZE, port.address(), 0);
+    EXPECT_OUTCOME(port, send(), IBV_WC_LOC_PROT_ERR, 5);
+
+    port.mr = own;
+    peer.mr = peer.reg(0);
+    peer.receive();
+    EXPECT_OUTCOME(port, send(), IBV_WC_REM_INV_REQ_ERR, 11);
+    EXPECT_EQ(IBV_WC_LOC_PROT_ERR, peer.await(true).status);
+}
+
+RULE(InlineDataIsCopiedAtOnceAndAReceiveIsCut)
+{
+    Port port;
+
+    take_control();
+    port.start().receive(100000); // beyond its key, unless it is cut
+    port.data[0] = 1;
+    ASSERT_EQ(
+        0, port.post([&] { ibv_wr_send(port.ex), ibv_wr_set_inline_data(port.ex, port.data, 1); }));
+    port.data[0] = 2;
+    efa_step();
+    EXPECT_EQ(IBV_WC_SUCCESS, port.await(true).status);
+    EXPECT_EQ(1, port.data[SIZE / 2]);
+}
+
+RULE(Writes)
+{
+    Port port;
+    Port peer;
+    ibv_sge pieces[2] = {};
+
+    port.more_operations = IBV_QP_EX_WITH_RDMA_WRITE | IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM;
+    port.start().aim_at(peer.start());
+    ibv_qp_ex *ex = port.ex;
+    ibv_mr *open  = peer.reg(ALL);
+    EXPECT_EQ(EINVAL,
+              port.post([&] { ibv_wr_rdma_write(ex, 0, 0), ibv_wr_set_sge_list(ex, 2, pieces); }));
+    EXPECT_EQ(EINVAL,
+              port.post([&] { ibv_wr_rdma_write(ex, 0, 0), ibv_wr_set_inline_data(ex, ex, 1); }));
+    EXPECT_OUTCOME(port, write(open), IBV_WC_SUCCESS, 0);
+    EXPECT_OUTCOME(port, write(peer.reg(IBV_ACCESS_REMOTE_READ)), IBV_WC_REM_ACCESS_ERR, 7);
+    EXPECT_OUTCOME(port, post([&] {
+                       ibv_wr_rdma_write(ex, open->rkey, peer.address()),
+                           ibv_wr_set_sge(ex, 0, 0, 0);
+                   }),
+                   IBV_WC_LOC_PROT_ERR, 5)
+        << "an empty transfer needs a key too";
+    EXPECT_OUTCOME(port, post([&] {
+                       ibv_wr_rdma_write_imm(ex, open->rkey, peer.address(), 1);
+                       ibv_wr_set_sge(ex, port.mr->lkey, port.address(), 8);
+                   }),
+                   IBV_WC_RNR_RETRY_EXC_ERR, 10)
+        << "an immediate needs a receive";
+
+    port.data =
+        static_cast<char *>(mmap(nullptr, GiB + 1, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+    port.mr = uct_verbs.reg_mr_iova2(port.pd, port.data, GiB + 1, port.address(), 0);
+    EXPECT_OUTCOME(port, write(open, GiB + 1), IBV_WC_LOC_LEN_ERR, 6);
+}
+
+RULE(ADestroyedQueuePairMovesNoMoreBytes)
+{
+    Port port;
+    Port peer;
+
+    take_control();
+    port.start().aim_at(peer.start());
+    peer.data[0] = 1;
+    ASSERT_EQ(0, port.read(peer.reg(ALL)->rkey, peer.address()));
+    uct_verbs.destroy_qp(port.qp);
+    EXPECT_EQ(0, efa_step());
+    EXPECT_EQ(0, port.data[0]);
+}
+
+RULE(AKilledPeerHasNoQueuePair)
+{
+    Child child([](const Channel &parent) {
+        Port port;
+        port.start().receive();
+        parent.send_number(port.target);
+        parent.await();
+    });
+    uint32_t number = child.receive_number();
+    Port port;
+
+    port.start().target = number;
+    child.kill();
+    EXPECT_OUTCOME(port, send(), IBV_WC_REM_INV_RD_REQ_ERR, 9);
+}
+
+RULE(LeaksAreReportedAtExit)
+{
+    CapturedOutput output;
+
+    run_in_child([] {
+        Port port;
+        efa_set("report", 1);
+        exit(0);
+    });
+    EXPECT_TRUE(contains(output.text(), " objects=5 "));
 }
 
 RULE(SendErrors)
@@ -343,20 +505,50 @@ RULE(SilentMisuseAborts)
         Port port;
         port.start().post([&] { ibv_wr_send(port.ex); });
     });
+    expect_abort("or its address", [] {
+        Port port;
+        ibv_wr_start(port.start().ex);
+        port.ex->wr_flags = IBV_SEND_SIGNALED;
+        ibv_wr_send(port.ex);
+        ibv_wr_set_inline_data(port.ex, port.data, 1);
+        ibv_wr_complete(port.ex);
+    });
+    expect_abort("two polls", [] {
+        Port port;
+        ibv_cq_init_attr_ex attr = {4};
+        ibv_poll_cq_attr poll    = {};
+        attr.comp_mask           = IBV_CQ_INIT_ATTR_MASK_FLAGS;
+        attr.flags               = IBV_CREATE_CQ_ATTR_SINGLE_THREADED;
+        ibv_cq_ex *cq            = ibv_create_cq_ex(port.context, &attr);
+        port.cq                  = ibv_cq_ex_to_cq(cq);
+        for (port.start().send(); ibv_start_poll(cq, &poll) != 0;) {
+        }
+        std::thread([&] { ibv_start_poll(cq, &poll); }).join();
+    });
+    expect_abort("has gone", [] {
+        Port port;
+        port.start().receive();
+        syscall(SYS_munmap, port.data + SIZE / 2, SIZE / 2);
+        port.outcome(port.send());
+    });
     expect_abort("before its opcode", [] { Port().start().post([] {}); });
     expect_abort("two batches", [] {
         Port port;
         port.start().post([&] { ibv_wr_start(port.ex); });
     });
-    expect_abort("has changed", [] {
-        Port port;
-        port.start().receive();
-        efa_set("hold", HOLD_SENDS);
-        port.send();
-        port.data[0]++;
-        efa_set("hold", 0);
-        port.await();
-    });
+    for (long stage : {HOLD_SENDS, HOLD_COMPLETIONS}) {
+        expect_abort("has changed", [=] {
+            Port port;
+            take_control();
+            port.start().receive();
+            efa_set("hold", stage);
+            port.send();
+            efa_step();
+            port.data[0]++;
+            efa_set("hold", 0);
+            efa_step();
+        });
+    }
     expect_abort("under a posted receive", [] {
         Port port;
         port.start().receive();

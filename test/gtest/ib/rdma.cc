@@ -9,6 +9,7 @@
 #include <arpa/inet.h>
 #include <poll.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 
 #include <fstream>
 
@@ -183,6 +184,45 @@ TEST_F(Rdma, NewDataAtAnOldAddressArrives)
     }
 }
 
+// Far more unmaps than the cache's log holds, while no worker is called.
+TEST_F(Rdma, ABacklogOfUnmapsLosesNone)
+{
+    auto map = [](void *address, size_t size) {
+        return static_cast<char *>(
+            mmap(address, size, PROT_READ | PROT_WRITE,
+                 MAP_PRIVATE | MAP_ANONYMOUS | (address != nullptr ? MAP_FIXED : 0), -1, 0));
+    };
+    char *data = map(nullptr, LARGE), *churned = map(nullptr, LARGE);
+
+    connect();
+    transfer({data, LARGE});
+    transfer({churned, LARGE});
+    munmap(data, LARGE);
+    fill_pattern(map(data, LARGE), LARGE, 1);
+    for (int i = 0; i < 2 * UCS_UNMAP_LOG_SIZE; i++) {
+        madvise(churned, 4096, MADV_DONTNEED);
+    }
+    transfer({data, LARGE});
+    munmap(data, LARGE);
+    munmap(churned, LARGE);
+}
+
+TEST_F(Rdma, OurThreadsBlockEverySignal)
+{
+    connect();
+    transfer(pattern(LARGE));
+    for (const std::string &thread : list_directory("/proc/self/task")) {
+        std::ifstream status("/proc/self/task/" + thread + "/status");
+        std::string word;
+        while (status >> word && word != "SigBlk:") {
+        }
+        if (thread != std::to_string(getpid()) && status >> word) {
+            // SIGKILL and SIGSTOP cannot be blocked.
+            EXPECT_EQ(0x7ffbfeffU, std::stoull(word, nullptr, 16) & 0x7fffffff);
+        }
+    }
+}
+
 TEST_F(Rdma, ReadOnlyMemoryCanBeSentAndThenWritten)
 {
     void *pages = mmap(nullptr, LARGE, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -255,6 +295,40 @@ TEST_F(Rc, ADownedLinkEndsEveryRequest)
     EXPECT_LT(large.wait(), UCS_OK);
     EXPECT_TRUE(contains(output.text(), "port error"));
     EXPECT_EQ(0, system("/sbin/ip link set veth1 up && sleep 2"));
+}
+
+// GID 0 is link-local, and GID 1 the routable one.
+TEST_F(Rc, ASilentPeerIsNamedWithTheDeviceAndTheGid)
+{
+    CapturedOutput output;
+    Bytes data = pattern(8);
+
+    sender   = std::make_unique<Node>(options);
+    receiver = std::make_unique<Node>(options.set("NET_DEVICES", "rxe1:1"));
+    ep       = &sender->connect(receiver->address()); // with error handling, only level diag tells
+    transfer(data);
+    ASSERT_EQ(0, system("/sbin/tc qdisc add dev veth0 root netem loss 100%"));
+    EXPECT_EQ(UCS_ERR_ENDPOINT_TIMEOUT, tag_send_sync(*ep, data, 2).wait());
+    EXPECT_EQ(0, system("/sbin/tc qdisc del dev veth0 root"));
+    EXPECT_TRUE(contains(output.text(), "rxe0:1"));
+    EXPECT_TRUE(contains(output.text(), "from GID index 1 to ::ffff:192.0.2.2"));
+}
+
+// The kernel's own limit, which root is exempt from.
+TEST_F(Rc, ATightLimitOnLockedMemoryLeavesTheDeviceOut)
+{
+    EXPECT_EQ(0, run_in_child([&] {
+                  CapturedOutput output;
+                  rlimit limit = {64 * KiB, 64 * KiB};
+                  ASSERT_EQ(0, setrlimit(RLIMIT_MEMLOCK, &limit));
+                  ASSERT_EQ(0, setuid(65534));
+                  ScopedEnv home("HOME", nullptr);
+                  options.set("TLS", "rc,sm").set("WARN_INVALID_CONFIG", "n");
+                  connect();
+                  EXPECT_TRUE(contains(output.text(), "rxe0:1 is left out"));
+                  EXPECT_TRUE(contains(output.text(), "ulimit -l is 64"));
+                  EXPECT_EQ(1U, output.lines());
+              }));
 }
 
 TEST_F(Rc, WorksWithoutASharedReceiveQueue)
@@ -444,6 +518,46 @@ TEST_F(Srd, APeerWithoutBuffersHoldsUpNeitherOthersNorAClose)
     connect();
     flood(100);
     EXPECT_OK(force_close(to_stalled).wait());
+}
+
+TEST_F(Srd, ASilentHostEndsItsEndpointAlone)
+{
+    Bytes data = pattern(8);
+
+    sender = std::make_unique<Node>(options);
+    {
+        EfaSetting elsewhere("host", 1);
+        connect();
+    }
+    std::unique_ptr<Node> silent = std::move(receiver);
+    Endpoint &to_silent          = *ep;
+    connect();
+    EfaSetting aim("aim_host", 1);
+    EfaSetting fail("fail_wr", -1);
+    Op send = tag_send_sync(to_silent, data, 1);
+    flood(100);
+    EXPECT_EQ(UCS_ERR_ENDPOINT_TIMEOUT, send.wait());
+    EXPECT_EQ(0, ep->errors);
+}
+
+TEST_F(Srd, PacketsOfADeadPeerDoNotReachItsSuccessor)
+{
+    EfaSetting ghosts("ghosts", 1);
+    long before = efa_count("ghost_packets");
+
+    connect();
+    settle();
+    {
+        EfaSetting hold("hold", HOLD_SENDS);
+        for (int i = 0; i < 4; i++) {
+            ASSERT_OK(tag_send(*ep, pattern(8, 100), 2).status());
+        }
+        sender.reset();
+    }
+    sender = std::make_unique<Node>(options);
+    ep     = &sender->connect(receiver->address());
+    flood(100);
+    EXPECT_GE(efa_count("ghost_packets") - before, 4);
 }
 
 TEST_F(Srd, ABufferIsRegisteredOnce)

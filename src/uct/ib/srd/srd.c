@@ -342,7 +342,10 @@ static ucs_status_t uct_srd_iface_open(uct_domain_t *base, uct_worker_t *worker,
                                           .collect   = uct_srd_collect};
     uct_srd_domain_t *domain           = (uct_srd_domain_t *)base;
     unsigned limit                     = (unsigned)domain->super.device_attr.max_cqe / 2;
-    unsigned sends = (unsigned)ucs_min(ucs_min(domain->efa.max_sq_wr, UCT_SRD_MAX_SENDS), limit);
+    /* With more than 32 bytes inline, a work request takes two places. */
+    unsigned places = domain->efa.inline_buf_size > 32 ? 2 : 1;
+    unsigned sends =
+        (unsigned)ucs_min(ucs_min(domain->efa.max_sq_wr / places, UCT_SRD_MAX_SENDS), limit);
     unsigned receives =
         (unsigned)ucs_min(ucs_max(domain->super.config.rx_queue_length, UCT_IB_MIN_RECEIVES),
                           ucs_min(domain->efa.max_rq_wr, limit));

@@ -11,8 +11,7 @@
 
 #define UCT_SRD_VERSION   1
 #define UCT_SRD_MIN_PAUSE (20 * UCS_USEC)
-#define UCT_SRD_WR_RESENT UCT_IB_WR_SILENT /* in an operation's wr_id: no request is silent here \
-                                            */
+#define UCT_SRD_WR_RESENT UCT_IB_WR_SILENT /* in an operation's wr_id: none is silent here */
 
 /* Of completions. */
 enum {
