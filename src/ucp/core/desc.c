@@ -4,7 +4,10 @@
 
 #include <ucs/debug/log.h>
 
+#include <malloc.h>
 #include <stdlib.h>
+
+#define UCP_DESC_MAX_SPARE (64 * UCS_KIB) /* beyond it, the copy dwarfs the allocation */
 
 /* Larger ones come from malloc, which fits them closely and takes them back. */
 static const size_t ucp_desc_pool_sizes[UCP_DESC_POOLS] = {64, 320};
@@ -23,6 +26,34 @@ void ucp_desc_pools_cleanup(ucp_worker_t *worker)
     for (unsigned i = 0; i < UCP_DESC_POOLS; i++) {
         ucs_mpool_cleanup(&worker->desc_pools[i]);
     }
+    free(worker->spare_block);
+}
+
+/* malloc's own cache stops at 1 KiB, and one message often follows another of its size. */
+static void *ucp_desc_alloc_block(ucp_worker_t *worker, size_t size)
+{
+    void *block = worker->spare_block;
+
+    if (block == NULL || worker->spare_size < size || worker->spare_size > size + size / 8) {
+        return malloc(size);
+    }
+    worker->spare_block = NULL;
+    ucs_memcheck_allow(block, worker->spare_size);
+    return block;
+}
+
+static void ucp_desc_free_block(ucp_worker_t *worker, void *block)
+{
+    size_t size = malloc_usable_size(block);
+
+    if (size > UCP_DESC_MAX_SPARE) {
+        free(block);
+        return;
+    }
+    free(worker->spare_block);
+    worker->spare_block = block;
+    worker->spare_size  = size;
+    ucs_memcheck_forbid(block, size);
 }
 
 ucp_desc_t *ucp_desc_get(ucp_worker_t *worker, size_t size, size_t alignment)
@@ -37,7 +68,7 @@ ucp_desc_t *ucp_desc_get(ucp_worker_t *worker, size_t size, size_t alignment)
     if (pool < UCP_DESC_POOLS) {
         block = ucs_mpool_get(&worker->desc_pools[pool]);
     } else if (size < PTRDIFF_MAX / 2) {
-        block = malloc(sizeof(ucp_desc_t) + size + slack);
+        block = ucp_desc_alloc_block(worker, sizeof(ucp_desc_t) + size + slack);
     }
     if (block == NULL) {
         ucs_error("no memory to hold a message of %zu bytes: receive sooner, or lower "
@@ -59,7 +90,7 @@ void ucp_desc_put(ucp_worker_t *worker, ucp_desc_t *desc)
     if (desc->pool < UCP_DESC_POOLS) {
         ucs_mpool_put(&worker->desc_pools[desc->pool], desc);
     } else {
-        free((char *)desc - desc->padding);
+        ucp_desc_free_block(worker, (char *)desc - desc->padding);
     }
 }
 

@@ -63,6 +63,8 @@ typedef struct ucp_worker {
     ucp_former_peers_t closed_peers;
     ucp_former_peers_t lost_peers; /* by a failure or a forced close */
     ucs_mpool_t desc_pools[UCP_DESC_POOLS];
+    void *spare_block; /* the last one freed that was too large for the pools */
+    size_t spare_size;
     ucs_list_t held_descs;    /* in the caller's hands, or being filled */
     ucs_list_t ready_streams; /* connections with unread stream data */
     size_t unread_bytes;      /* of all streams */
