@@ -110,15 +110,6 @@ static uint64_t sim_checksum(const sim_qp_t *qp, sim_request_t *request)
     return sum | 1;
 }
 
-static void sim_check_source(const sim_qp_t *qp, sim_request_t *request)
-{
-    uint64_t checksum = request->checksum != 0 ? sim_checksum(qp, request) : 0;
-
-    if (checksum != 0 && checksum != request->checksum) {
-        sim_abort("a send's buffer has changed before its completion");
-    }
-}
-
 static uint16_t sim_route_number(uint32_t pd, uint32_t node)
 {
     for (uint16_t i = 0; i < SIM_MAX_AHS; i++) {
@@ -294,7 +285,10 @@ static int sim_execute(sim_qp_t *qp, sim_request_t *request)
                        : SIM_RNR;
         }
     }
-    sim_check_source(qp, request);
+    /* Not later: the peer may answer a delivered packet, and rightly reuse its source. */
+    if (request->checksum != 0 && request->checksum != sim_checksum(qp, request)) {
+        sim_abort("a send's buffer has changed before its delivery");
+    }
     int error = is_send ? SIM_OK : sim_transfer(qp, request, pieces[0].iov_base, length);
     if (error == SIM_OK && (is_send || (request->has_immediate && request->error == SIM_OK))) {
         error = sim_deliver(qp, request, pieces, length);
@@ -340,7 +334,6 @@ static bool sim_advance(sim_qp_t *qp, sim_request_t *request)
     if (sim_is_held(qp, request) || (sim_settings.reorder && sim_random(2))) {
         return false;
     }
-    sim_check_source(qp, request);
     sim_counters.reordered_completions += request->order < qp->newest_completed;
     qp->newest_completed = request->order;
     sim_counters.rnr_errors += request->error == SIM_RNR;

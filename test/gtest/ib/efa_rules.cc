@@ -536,19 +536,14 @@ RULE(SilentMisuseAborts)
         Port port;
         port.start().post([&] { ibv_wr_start(port.ex); });
     });
-    for (long stage : {HOLD_SENDS, HOLD_COMPLETIONS}) {
-        expect_abort("has changed", [=] {
-            Port port;
-            take_control();
-            port.start().receive();
-            efa_set("hold", stage);
-            port.send();
-            efa_step();
-            port.data[0]++;
-            efa_set("hold", 0);
-            efa_step();
-        });
-    }
+    expect_abort("has changed", [] {
+        Port port;
+        take_control();
+        port.start().receive();
+        port.send();
+        port.data[0]++;
+        efa_step();
+    });
     expect_abort("under a posted receive", [] {
         Port port;
         port.start().receive();
