@@ -119,11 +119,6 @@ static void ucp_sink_feed(ucp_conn_t *conn, const void *data, size_t length)
     }
 }
 
-static bool ucp_sink_is_open(const ucp_sink_t *sink)
-{
-    return sink->left > 0 || sink->request != NULL || sink->desc != NULL;
-}
-
 void ucp_sink_handle_first(ucp_conn_t *conn, const void *data, size_t length, size_t header_length,
                            ucp_sink_opener_t open)
 {

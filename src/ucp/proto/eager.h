@@ -31,6 +31,11 @@ ucs_status_t ucp_eager_sent(ucp_request_t *request);
 ucs_status_ptr_t ucp_eager_send_now(ucp_ep_t *ep, uint8_t id, uint64_t header, const void *payload,
                                     size_t length, const ucp_request_param_t *param);
 
+UCS_INLINE bool ucp_sink_is_open(const ucp_sink_t *sink)
+{
+    return sink->left > 0 || sink->request != NULL || sink->desc != NULL;
+}
+
 /* Opens the sink for a FIRST message with this header and `length` bytes behind it. */
 typedef void (*ucp_sink_opener_t)(ucp_conn_t *conn, const void *header, size_t length);
 

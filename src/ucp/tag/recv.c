@@ -153,22 +153,26 @@ static UCS_NOINLINE void ucp_tag_match_hashed(ucp_conn_t *conn, ucp_tag_t tag, c
     }
 }
 
-void ucp_tag_handle_whole(uct_lane_t *lane, const void *data, size_t length)
+UCS_INLINE void ucp_tag_match_whole(ucp_conn_t *conn, ucp_tag_t tag, const void *payload,
+                                    size_t length)
 {
-    ucp_conn_t *conn      = lane->owner;
     ucp_tag_match_t *tags = &conn->worker->tags;
-    const char *payload   = (const char *)data + sizeof(ucp_tag_t);
 
-    if (ucs_unlikely(__builtin_sub_overflow(length, sizeof(ucp_tag_t), &length))) {
-        ucp_conn_reject_message(conn, "tagged message");
-        return;
-    }
-    ucp_tag_t tag = ucp_wire_word(data);
     if (ucp_tag_matches_first(tags, tag)) {
         ucp_tag_deliver_whole(ucp_tag_take_first(tags), tag, payload, length);
     } else {
         ucp_tag_match_hashed(conn, tag, payload, length);
     }
+}
+
+void ucp_tag_handle_whole(uct_lane_t *lane, const void *data, size_t length)
+{
+    if (ucs_unlikely(__builtin_sub_overflow(length, sizeof(ucp_tag_t), &length))) {
+        ucp_conn_reject_message(lane->owner, "tagged message");
+        return;
+    }
+    ucp_tag_match_whole(lane->owner, ucp_wire_word(data), (const char *)data + sizeof(ucp_tag_t),
+                        length);
 }
 
 static void ucp_tag_receive_stored(ucp_request_t *request, ucp_desc_t *desc)
@@ -215,8 +219,16 @@ void ucp_tag_open_sink(ucp_conn_t *conn, const void *header, size_t length)
 
 void ucp_tag_handle_first(uct_lane_t *lane, const void *data, size_t length)
 {
-    ucp_sink_handle_first(lane->owner, data, length, sizeof(ucp_wire_tag_first_t),
-                          ucp_tag_open_sink);
+    const ucp_wire_tag_first_t *first = data;
+    ucp_conn_t *conn                  = lane->owner;
+
+    /* A generic datatype's message is a fragment even if it turns out to be the only one. */
+    if (length < sizeof(*first) || first->length != length - sizeof(*first) ||
+        first->sync_id != 0 || ucp_sink_is_open(&conn->sink) || conn->sink.has_seen_first) {
+        ucp_sink_handle_first(conn, data, length, sizeof(*first), ucp_tag_open_sink);
+        return;
+    }
+    ucp_tag_match_whole(conn, first->tag, first + 1, length - sizeof(*first));
 }
 
 void ucp_tag_handle_rts(uct_lane_t *lane, const void *data, size_t length)
@@ -269,6 +281,30 @@ static ucs_status_ptr_t ucp_tag_receive_desc(ucp_request_t *request, ucp_desc_t 
     return ucp_request_return(request, param->op_attr_mask);
 }
 
+/* A message that is here in full, and fits, needs no request. */
+UCS_INLINE bool ucp_tag_try_copy(ucp_worker_t *worker, ucp_desc_t *desc, void *buffer, size_t count,
+                                 const ucp_request_param_t *param)
+{
+    size_t room;
+
+    if (desc->flags != 0 || desc->sync_id != 0 || desc->status != UCS_OK ||
+        !ucp_param_allows_shortcut(param, count, &room) || desc->length > room) {
+        return false;
+    }
+    ucp_tag_recv_info_t info = {desc->tag, desc->length};
+    if (param->op_attr_mask & UCP_OP_ATTR_FIELD_RECV_INFO) {
+        *param->recv_info.tag_info = info;
+    }
+    if (param->op_attr_mask & UCP_OP_ATTR_FIELD_REQUEST) {
+        ucp_request_of(param->request)->info   = info;
+        ucp_request_of(param->request)->worker = worker;
+    }
+    ucs_copy(buffer, desc->data, desc->length);
+    ucp_tag_take_unexpected(worker, desc);
+    ucp_desc_put(worker, desc);
+    return true;
+}
+
 static UCS_NOINLINE ucs_status_ptr_t ucp_tag_receive(ucp_worker_t *worker, void *buffer,
                                                      size_t count, ucp_tag_t tag, ucp_tag_t mask,
                                                      const ucp_request_param_t *param,
@@ -276,6 +312,9 @@ static UCS_NOINLINE ucs_status_ptr_t ucp_tag_receive(ucp_worker_t *worker, void 
 {
     UCP_WORKER_GUARD(worker);
     ucp_desc_t *desc = ucp_tag_find_unexpected(&worker->tags, tag, mask);
+    if (desc != NULL && ucp_tag_try_copy(worker, desc, buffer, count, param)) {
+        return ucp_param_result(param, UCS_OK);
+    }
     if (ucs_unlikely(param->op_attr_mask & UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) &&
         (desc == NULL || (desc->flags & (UCP_DESC_RNDV | UCP_DESC_PARTIAL)))) {
         return ucp_param_result(param, UCS_ERR_NO_RESOURCE);
