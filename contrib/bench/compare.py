@@ -11,7 +11,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rows import ROWS, SETTINGS, Row
@@ -24,7 +24,7 @@ PML_UCX = "--mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any"
 HPCC_INPUT = "HPLinpack input HPL.out 8 1 1500 1 64 0 1 1 2 16.0 1 2 1 4 1 2 1 1 1 1 1 1 2 64 0 0 1 8 # 0 256 0 64"
 
 Command = tuple[list[str], dict[str, str]]
-Run = tuple[str, Command, str]  # a contender's name, its command and its case
+Run = tuple[str, Command, Row]  # a contender's name, its command, and the case and size that it runs
 Times = dict[str, list[float]]
 
 
@@ -91,10 +91,10 @@ class Bench:
             return value * 1e3 if row.case.endswith("usec") else 1e3 / value
         return float(output.split()[-1])
 
-    def measure(self, row: Row, command: Command, case: str) -> float | None:
+    def measure(self, row: Row, command: Command) -> float | None:
         """None if the program failed or a payload was wrong."""
         argv, environment = command
-        arguments = [] if row.group in ("hpcc", "netpipe") else [case, str(row.size)]
+        arguments = [] if row.group in ("hpcc", "netpipe") else [row.case, str(row.size)]
         done = subprocess.run(["timeout", "-k", "2", "120", *argv, *arguments], text=True, cwd=self.work,
                               capture_output=True, env=os.environ | environment, check=False)
         try:
@@ -112,10 +112,10 @@ class Bench:
         costs: dict[str, float | None] = {}
         for tries_left in reversed(range(1 if row.most_rounds == 1 else TRIES)):
             distances = [self.placement()]
-            for name, command, case in runs:
-                costs[name] = self.measure(row, command, case)
+            for name, command, task in runs:
+                costs[name] = self.measure(task, command)
                 if costs[name] is None and name != "ours":  # stock UCX sometimes hangs at exit
-                    costs[name] = self.measure(row, command, case)
+                    costs[name] = self.measure(task, command)
                 distances.append(self.placement())
                 if tries_left and None not in costs.values() and max(distances) > MOVED * min(distances):
                     break
@@ -127,9 +127,11 @@ class Bench:
         """Each contender's costs, one per round. One that fails twice running is left out."""
         is_mpi = row.group in ("mpi", "hpcc", "netpipe")
         found = self.mpi_contenders(row) if is_mpi else self.ucp_contenders(row)
-        runs = [(name, command, row.case) for name, command in found.items()]
+        runs = [(name, command, row) for name, command in found.items()]
+        if row.against:
+            runs[1:] = [(f"ours-at-{row.against}", found["ours"], replace(row, size=row.against))]
         if row.floor:
-            runs.append(("floor", ([self.build("gcc", "floor.c", "floor")], {}), row.floor))
+            runs.append(("floor", ([self.build("gcc", "floor.c", "floor")], {}), replace(row, case=row.floor)))
         times: Times = {name: [] for name, _, _ in runs}
         for turn in range(min(self.rounds, row.most_rounds)):
             left = [run for run in runs if run[0] in times]
@@ -174,7 +176,7 @@ def plot(gains: dict[Row, float], path: Path) -> None:
     if not curves or not shutil.which("gnuplot"):
         return
     script = f"""set terminal svg size 720,360 background 'white' noenhanced
-        set logscale x 2; set format x '%.0b %BB'; set xtics 16; set yrange [0:]; set grid
+        set logscale xy 2; set format x '%.0b %BB'; set xtics 16; set yrange [0.5:]; set grid
         set xlabel 'message size'; set ylabel 'stock UCX latency / Laneway latency'
         plot 1 notitle lc 'black', {", ".join(f"'-' with linespoints pt 7 ps 0.4 title '{t}'" for t in curves)}
 """

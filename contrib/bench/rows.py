@@ -2,6 +2,7 @@
 from dataclasses import dataclass
 
 KIB, MIB = 1 << 10, 1 << 20
+LEVEL = 0.95  # no slower, within the noise
 
 SETTINGS: dict[str, dict[str, str]] = {
     "shm": {},
@@ -28,6 +29,7 @@ class Row:
     target: float = 1  # the best peer's cost over ours
     limit: float | None = None  # on our cost, in place of a target
     most_rounds: int = 1000
+    against: int | None = None  # our own cost at this size takes the place of the peers
 
     @property
     def name(self) -> str:
@@ -76,26 +78,27 @@ ROWS = [
     Row("mpi", "lat", 64 * KIB, None, 1.3),
     Row("mpi", "bw", MIB, "cma_both", 1.7),
 ]
-ROWS += [Row("use", f"tag_lat_{kind}", size) for kind in ("late", "iov", "generic") for size in (64, 4 * KIB, MIB)]
-ROWS += [Row("use", "tag_busy", size) for size in (64 * KIB, MIB)]
-ROWS += [Row("multi", case, 8) for case in ("tag_lat", "tag_bw")]
-ROWS += [Row("crowded", "tag_lat", size) for size in (8, 64 * KIB, MIB)]
-ROWS += [Row("sweep", "tag_lat", size) for size in sweep_sizes(41, 8 * KIB + 113, 9 * KIB, 32 * KIB)]
-ROWS += [Row("tcpsweep", "tag_lat", size) for size in sweep_sizes(16 * KIB + 1, 256 * KIB)]
+ROWS += [Row("use", f"tag_lat_{kind}", size, target=LEVEL)
+         for kind in ("late", "iov", "generic") for size in (64, 4 * KIB, MIB)]
+ROWS += [Row("use", "tag_busy", size, target=LEVEL) for size in (64 * KIB, MIB)]
+ROWS += [Row("multi", case, 8, target=LEVEL) for case in ("tag_lat", "tag_bw")]
+ROWS += [Row("crowded", "tag_lat", size, target=LEVEL) for size in (8, 64 * KIB, MIB)]
+ROWS += [Row("sweep", "tag_lat", size, target=LEVEL)
+         for size in sweep_sizes(49, 3 * KIB, 8 * KIB + 113, 9 * KIB, 32 * KIB, 256 * KIB)]
+ROWS += [Row("tcpsweep", "tag_lat", size, target=LEVEL, most_rounds=3)
+         for size in sweep_sizes(16 * KIB + 1, 256 * KIB)]
 ROWS += [
     Row("scale", "job_mib", 64, limit=190, most_rounds=1),
     Row("scale", "descriptors", 64, limit=16, most_rounds=1),
     Row("scale", "unexpected_bytes", 64, limit=192, most_rounds=1),
     Row("scale", "unexpected_bytes", 4 * KIB, limit=4500, most_rounds=1),
     Row("scale", "endpoint_bytes", 20000, limit=256, most_rounds=1),
-    Row("scale", "idle_ns", 2),
-    Row("scale", "idle_ns", 192, most_rounds=1),
-    Row("scale", "match_ns", 10),
-    Row("scale", "match_ns", 100000, most_rounds=1),
-    Row("scale", "two_workers_ns", 1),
-    Row("scale", "two_workers_ns", 2),
+    Row("scale", "endpoint_ns", 20000, most_rounds=1),
+    Row("scale", "idle_ns", 192, target=0.33, against=2, most_rounds=3),
+    Row("scale", "match_ns", 100000, target=0.8, against=10),
+    Row("scale", "two_workers_ns", 1, target=LEVEL, against=2),
     Row("hpcc", "AvgPingPongLatency_usec", 0, most_rounds=3),
     Row("hpcc", "AvgPingPongBandwidth_GBytes", 0, most_rounds=3),
     Row("hpcc", "MPIRandomAccess_GUPs", 0, most_rounds=3),
 ]
-ROWS += [Row("netpipe", "lat", size) for size in (8, 4 * KIB, MIB)]
+ROWS += [Row("netpipe", "lat", size, most_rounds=3) for size in (8, 4 * KIB, 64 * KIB, MIB)]

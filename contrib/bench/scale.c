@@ -195,6 +195,20 @@ static double endpoint_bytes(long count)
     return (pss_bytes() - before) / (double)count;
 }
 
+static double endpoint_ns(long count)
+{
+    ucp_address_t *address;
+    size_t length;
+
+    open_two();
+    REQUIRE(ucp_worker_get_address(peer, &address, &length) == UCS_OK);
+    double start = now_ns();
+    for (long i = 0; i < count; i++) {
+        open_endpoint(worker, address);
+    }
+    return (now_ns() - start) / (double)count;
+}
+
 static void idle_call(void)
 {
     ucp_worker_progress(worker);
@@ -282,6 +296,7 @@ int main(int argc, char **argv)
                     {"descriptors", descriptors},
                     {"unexpected_bytes", unexpected_bytes},
                     {"endpoint_bytes", endpoint_bytes},
+                    {"endpoint_ns", endpoint_ns},
                     {"idle_ns", idle_ns},
                     {"match_ns", match_ns},
                     {"two_workers_ns", two_workers_ns}};
