@@ -101,6 +101,7 @@ static void ucp_rkey_find_memory(ucp_rkey_t *rkey, const ucp_ep_t *ep, const ucp
     if (rkey->local != NULL) {
         rkey->readable = body->prot & UCP_MEM_MAP_PROT_REMOTE_READ ? body->length : 0;
         rkey->writable = body->prot & UCP_MEM_MAP_PROT_REMOTE_WRITE ? body->length : 0;
+        rkey->shared   = body->host_id != 0 ? rkey->readable & rkey->writable : 0;
     }
 }
 

@@ -11,7 +11,8 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-#define UCP_PUT_PIECE (64 * UCS_KIB)
+#define UCP_PUT_PIECE            (64 * UCS_KIB)
+#define UCP_OWN_FETCHES_PER_WAIT 16
 
 #define UCP_REMOTE_LAYOUT_FIELDS \
     (UCP_OP_ATTR_FIELD_REMOTE_DATATYPE | UCP_OP_ATTR_FIELD_REMOTE | UCP_OP_ATTR_FIELD_REMOTE_COUNT)
@@ -418,9 +419,18 @@ UCS_INLINE ucp_wire_atomic_t ucp_atomic_wire(ucp_atomic_op_t op, const void *ope
                                (uint8_t)size};
 }
 
+/* Peers' atomics on a worker's private memory wait for its progress, so one that spins on a lock
+ * there would never see it released. A request now and then has the caller make progress. */
+static bool ucp_atomic_should_wait(const ucp_ep_t *ep, ucp_rkey_t *rkey, uint32_t mask)
+{
+    return rkey->local != NULL && rkey->shared == 0 && !ep->worker->uct.in_progress &&
+           !(mask & UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) &&
+           ++rkey->own_fetches % UCP_OWN_FETCHES_PER_WAIT == 0;
+}
+
 static UCS_NOINLINE ucs_status_ptr_t ucp_atomic_start(ucp_ep_t *ep,
                                                       const ucp_wire_atomic_t *operation,
-                                                      void *reply, const ucp_rkey_t *rkey,
+                                                      void *reply, ucp_rkey_t *rkey,
                                                       const ucp_request_param_t *param,
                                                       ucp_request_style_t style)
 {
@@ -445,9 +455,12 @@ static UCS_NOINLINE ucs_status_ptr_t ucp_atomic_start(ucp_ep_t *ep,
         return UCS_STATUS_PTR(UCS_ERR_NO_MEMORY);
     }
     ucp_data_init_bytes(&request->data, reply, reply != NULL ? wire.size : 0);
+    uint32_t mask = param->op_attr_mask;
+    if (reply != NULL && ucp_atomic_should_wait(ep, rkey, mask)) {
+        mask |= UCP_OP_ATTR_FLAG_NO_IMM_CMPL;
+    }
     ucs_status_ptr_t result =
-        ucp_rma_start(request, ep, rkey, reply == NULL ? UCP_RMA_POST : UCP_RMA_FETCH, &wire,
-                      param->op_attr_mask);
+        ucp_rma_start(request, ep, rkey, reply == NULL ? UCP_RMA_POST : UCP_RMA_FETCH, &wire, mask);
     if (is_quiet && UCS_PTR_IS_PTR(result)) {
         request->flags |= UCP_REQUEST_RELEASED;
         result = NULL;
@@ -457,8 +470,7 @@ static UCS_NOINLINE ucs_status_ptr_t ucp_atomic_start(ucp_ep_t *ep,
 
 UCS_INLINE ucs_status_ptr_t ucp_atomic_inline(ucp_ep_t *ep, ucp_atomic_op_t op, const void *operand,
                                               void *reply, size_t size, uint64_t address,
-                                              const ucp_rkey_t *rkey,
-                                              const ucp_request_param_t *param,
+                                              ucp_rkey_t *rkey, const ucp_request_param_t *param,
                                               ucp_request_style_t style)
 {
     if (ucs_unlikely(!ucp_access_atomic_is_valid(address, size, op) ||
@@ -468,9 +480,8 @@ UCS_INLINE ucs_status_ptr_t ucp_atomic_inline(ucp_ep_t *ep, ucp_atomic_op_t op, 
             "its datatype, and a reply buffer if it swaps");
         return ucp_param_result(param, UCS_ERR_INVALID_PARAM);
     }
-    if (ucs_unlikely(
-            rkey == NULL || (param->op_attr_mask & UCP_OP_ATTR_FLAG_NO_IMM_CMPL) ||
-            !ucp_rma_is_direct(ep, rkey, rkey->writable & rkey->readable, address, size))) {
+    if (ucs_unlikely(rkey == NULL || (param->op_attr_mask & UCP_OP_ATTR_FLAG_NO_IMM_CMPL) ||
+                     !ucp_rma_is_direct(ep, rkey, rkey->shared, address, size))) {
         ucp_wire_atomic_t wire = ucp_atomic_wire(op, operand, reply, size, address);
         return ucp_atomic_start(ep, &wire, reply, rkey, param, style);
     }

@@ -419,6 +419,21 @@ TEST_P(RemoteRma, AnotherPeersKeyChangesNothing)
     EXPECT_TRUE(same(Bytes(MiB), region.data));
 }
 
+// As in OpenSHMEM's locks on static data: the owner calls progress only to wait for a request.
+TEST_P(RemoteRma, AnOwnerThatSpinsOnItsOwnWordSeesAPeersAtomic)
+{
+    warm_up();
+    Window window(*this, 8, Memory::heap);
+    Endpoint &loop = receiver().connect(receiver().address());
+    Key own(loop, window);
+    ASSERT_OK(ucp_atomic_add64(ep(), 5, window.address(), window.key));
+    uint64_t seen = 0;
+    for (Deadline deadline; seen == 0; deadline.check()) {
+        ASSERT_OK(ucp_atomic_fadd64(loop, 0, window.address(), own, &seen));
+    }
+    EXPECT_EQ(5u, seen);
+}
+
 static thread_local ucp_worker_h served_on_yield;
 
 // Stands for a peer on the same core, which runs only when this thread gives the core up.
