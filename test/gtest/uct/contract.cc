@@ -2,6 +2,7 @@
 // with the first device that UCX_NET_DEVICES leaves.
 #include "station.h"
 
+#include <ib/device.h>
 #include <sim/transport.h>
 
 #include <poll.h>
@@ -406,6 +407,42 @@ TEST_P(PeerContract, ADamagedAddressIsNotReachable)
     EXPECT_NE(nullptr, why);
 }
 
+// The software EFA device can hold one operation while later ones complete.
+using SrdContract = Contract;
+
+TEST_P(SrdContract, AHeldReadKeepsBackALaterFlushAndTheClose)
+{
+    connect();
+    if (!has_software_efa() || !(near->lane->caps & UCT_LANE_CAP_GET)) {
+        GTEST_SKIP() << "needs the software EFA device, with RDMA reads";
+    }
+    Bytes remote  = pattern(4 * KiB), local(4 * KiB);
+    uct_rma_t rma = {local.data(), local.size(), lend(remote, UCT_ACCESS_READ)};
+    Completion read, flush;
+    {
+        EfaSetting hold("hold", HOLD_READS);
+        long held = efa_count("held");
+        ASSERT_EQ(UCS_INPROGRESS, read.track([&](auto *comp) {
+            return near->transport().get(near->lane, &rma, comp);
+        }));
+        run_until([&] { return efa_count("held") > held; });
+        Completion sent;
+        ASSERT_GE(near->try_send({1, 0, 0, nullptr, remote.data(), 1000}, &sent), UCS_OK);
+        ASSERT_EQ(UCS_INPROGRESS, flush.track([&](auto *comp) {
+            return near->transport().flush(near->lane, comp);
+        }));
+        run_until([&] { return sent.count == 0 && !far->messages.empty(); });
+        run_until_idle();
+        EXPECT_EQ(1u, flush.count);
+        near->close();
+        run_until_idle();
+        EXPECT_NE(nullptr, near->lane) << "the device may still write the buffer";
+    }
+    run_until([&] { return near->lane == nullptr; });
+    EXPECT_EQ(0u, read.count + flush.count);
+    take_back();
+}
+
 std::vector<std::string> transports(bool with_self)
 {
     if (const char *tls = getenv("LANEWAY_TEST_TLS")) {
@@ -425,6 +462,12 @@ std::string transport_name(const testing::TestParamInfo<std::string> &info)
 
 INSTANTIATE_TEST_SUITE_P(, Contract, testing::ValuesIn(transports(true)), transport_name);
 INSTANTIATE_TEST_SUITE_P(, PeerContract, testing::ValuesIn(transports(false)), transport_name);
+GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(SrdContract);
+INSTANTIATE_TEST_SUITE_P(, SrdContract,
+                         testing::ValuesIn(transports(false)[0] == "srd"
+                                               ? transports(false)
+                                               : std::vector<std::string>()),
+                         transport_name);
 
 } // namespace
 } // namespace test
