@@ -5,7 +5,6 @@ sim_transport = test/gtest/sim/lane.h test/gtest/sim/post.c \
 
 check_PROGRAMS   += gtest_uct
 gtest_uct_SOURCES = $(sim_transport) \
-    test/gtest/uct/capped.cc \
     test/gtest/uct/containers.cc \
     test/gtest/uct/contract.cc \
     test/gtest/uct/copies.cc \
@@ -15,3 +14,8 @@ gtest_uct_SOURCES = $(sim_transport) \
     test/gtest/uct/records.cc \
     test/gtest/uct/station.cc test/gtest/uct/station.h
 gtest_uct_LDADD = $(GTEST_LIBS)
+
+## Too heavy for every run of the gtest_* programs: it has a suite of its own.
+check_PROGRAMS += capped
+capped_SOURCES  = test/gtest/uct/capped.cc
+capped_LDADD    = $(GTEST_LIBS)
