@@ -9,10 +9,13 @@ void perf_meter_start(perf_meter_t *meter)
     meter->first_tick = meter->tick = perf_ticks();
     meter->next_look                = meter->tick + PERF_LOOK_TICKS;
     meter->threads                  = 1;
+    meter->due                      = &meter->spare;
 }
 
 void perf_meter_look(perf_meter_t *meter, bool may_report)
 {
+    ++*meter->due;
+    meter->due       = &meter->spare;
     meter->now.time  = ucs_time_now();
     meter->tick_time = (double)(meter->now.time - meter->start.time) /
                        (double)ucs_max(perf_ticks() - meter->first_tick, 1);

@@ -22,6 +22,8 @@ typedef struct perf_meter {
     unsigned legs;                                  /* transfers in an iteration */
     unsigned threads;                               /* meters merged into this one */
     size_t size;
+    uint64_t *due; /* the last iteration's bucket until it is counted, and then `spare` */
+    uint64_t spare;
     uint64_t buckets[64 << PERF_BUCKET_BITS];
 } perf_meter_t;
 
@@ -55,7 +57,9 @@ UCS_INLINE void perf_meter_count(perf_meter_t *meter)
     uint64_t span  = tick - meter->tick;
     unsigned shift = 63 - PERF_BUCKET_BITS - __builtin_clzll(span | UCS_BIT(PERF_BUCKET_BITS));
 
-    meter->buckets[(shift << PERF_BUCKET_BITS) + (span >> shift)]++;
+    /* One iteration late: loads can stall behind a store whose address waits for the counter. */
+    ++*meter->due;
+    meter->due = &meter->buckets[(shift << PERF_BUCKET_BITS) + (span >> shift)];
     meter->now.count++;
     meter->tick = tick;
     if (ucs_unlikely(tick > meter->next_look)) {
