@@ -276,13 +276,14 @@ static void act_stream_send(link_t *link)
     link->stream_sent += op->status < UCS_OK ? 0 : op->length;
 }
 
-static void stream_receive(link_t *link, size_t length)
+static ucs_status_t stream_receive(link_t *link, size_t length)
 {
     op_t *op = op_new(OP_STREAM_RECV, link->from, link, length, NULL);
     ucp_request_param_t param;
     void *buffer = op_prepare(op, &param, false);
 
     op_started(op, ucp_stream_recv_nbx(link->ep, buffer, op->count, &op->info.length, &param));
+    return op->status;
 }
 
 static void act_stream_receive(link_t *link)
@@ -412,8 +413,9 @@ bool act_collect(node_t *node)
         return false;
     }
     for (unsigned i = 0; i < world.num_nodes; i++) {
-        if (node->links[i] != NULL && node->links[i]->ep == ready.ep) {
-            stream_receive(node->links[i], 32 * UCS_KIB);
+        /* The poll names it only once, and its sender may be waiting for credit. */
+        while (node->links[i] != NULL && node->links[i]->ep == ready.ep &&
+               stream_receive(node->links[i], 32 * UCS_KIB) == UCS_ERR_NO_MEMORY) {
         }
     }
     return true;
