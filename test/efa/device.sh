@@ -36,14 +36,14 @@ srd_smoke() {
     done
 }
 
-# srd_remap RUNTIME [PRELOAD]: the device aborts on a stale key. Without the cache, each rank would
-# register 36 large buffers.
+# srd_remap RUNTIME [PRELOAD]: the device pins no pages, so the count of registrations tells. A rank
+# makes 2 at the start and at least 6 for renewed buffers; without the cache it would make 38.
 srd_remap() {
     compile "$1" remap &&
         smoke "$1" 2 srd,self ep EFA_SIM_REPORT=1 MPIR_CVAR_NOLOCAL=1 "${@:3}" \
             sh -c "LD_PRELOAD=\$LD_PRELOAD:$EFA_SIM_LIBRARY:${2-} exec ./remap-$1" &&
         grep -q '^efa-sim:.* read_bytes=[1-9]' job.log &&
-        expect 2 '^efa-sim:.* registrations=[12]?[0-9] '
+        expect 2 '^efa-sim:.* registrations=([89]|[12][0-9]) '
 }
 
 # unit_tests PROFILE: the transport contract, the teardown table on one rail and two, and the API
