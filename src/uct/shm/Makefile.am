@@ -8,6 +8,7 @@ libuct_la_SOURCES += \
     src/uct/shm/lane.c \
     src/uct/shm/progress.c \
     src/uct/shm/region.c \
+    src/uct/shm/relay.c \
     src/uct/shm/segment.c \
     src/uct/shm/segment.h \
     src/uct/shm/send.c \

@@ -16,8 +16,8 @@
 
 #define UCT_SHM_MAX_UNHELPED 6 /* from then on, one short copy in 17 asks for help */
 
-/* About as long as a chunk takes; a helper slower than that has lost its core. */
-#define UCT_SHM_HELPER_PATIENCE (100 * UCS_USEC)
+/* A peer that is polling has taken a job by then. */
+#define UCT_SHM_TAKE_UP_TIME (3 * UCS_USEC)
 
 /* Too short for a peer's pid to pass to another program that has memory at the same address. */
 #define UCT_SHM_PROOF_TIME UCS_MSEC
@@ -141,6 +141,17 @@ static int64_t uct_shm_job_claim(uct_shm_job_t *job, bool from_front)
     return -1;
 }
 
+/* Like a cross-memory copy, this holds up the leader's close, which would free the relay. */
+static void uct_shm_job_help_relay(uct_shm_lane_t *lane, uct_shm_job_t *job)
+{
+    uct_shm_slot_t *slot = lane->rx.slot;
+
+    __atomic_store_n(&slot->receiver_copying, 1, __ATOMIC_SEQ_CST);
+    job->failed = uct_shm_peer_has_closed(lane) || !uct_shm_relay_help(lane, job);
+    __atomic_store_n(&slot->receiver_copying, 0, __ATOMIC_RELEASE);
+    __atomic_add_fetch(&job->helped, 1, __ATOMIC_RELEASE);
+}
+
 void uct_shm_cma_help(uct_shm_lane_t *lane)
 {
     uct_shm_job_t *job = &lane->rx.slot->job;
@@ -150,6 +161,10 @@ void uct_shm_cma_help(uct_shm_lane_t *lane)
         return;
     }
     while ((index = uct_shm_job_claim(job, false)) >= 0) {
+        if (job->relay != 0) {
+            uct_shm_job_help_relay(lane, job);
+            return;
+        }
         size_t offset    = (size_t)index * job->chunk;
         ucs_time_t start = ucs_time_now();
         size_t sent      = job->to_helper ? 0 : job->length;
@@ -178,9 +193,12 @@ static ucs_status_t uct_shm_job_finish(uct_shm_lane_t *lane)
 {
     const uct_rma_t *rma = &lane->cma.rma;
     ucs_status_t status  = lane->cma.status;
+    bool is_relayed      = uct_shm_lane_iface(lane)->relay_user == lane;
 
-    if (status == UCS_OK && lane->tx.slot->job.failed && lane->cma.done < rma->length) {
-        lane->cma.no_helper = true;
+    uct_shm_relay_let_go(lane);
+    if (status == UCS_OK && (lane->tx.slot->job.failed || lane->cma.must_redo) &&
+        lane->cma.done < rma->length) {
+        lane->cma.no_helper = !is_relayed;
         status              = uct_shm_cma_part(lane, lane->cma.is_put, rma, lane->cma.done,
                                                rma->length - lane->cma.done);
     }
@@ -201,58 +219,106 @@ bool uct_shm_cma_progress(uct_shm_lane_t *lane)
     } else {
         return false;
     }
+    uct_shm_relay_let_go(lane);
     lane->cma.comp = NULL;
     uct_completion_done(comp, status);
     return true;
 }
 
-static ucs_status_t uct_shm_job_lead(uct_shm_lane_t *lane, bool is_put, const uct_rma_t *rma,
-                                     uct_completion_t *comp)
+/* Offers the job in lane->cma; the first `kept` chunks are not to be claimed. */
+static void uct_shm_job_offer(uct_shm_lane_t *lane, size_t chunk, uint64_t kept, uint32_t chunks,
+                              uint32_t relay)
 {
     uct_shm_job_t *job = &lane->tx.slot->job;
-    size_t pairs       = (rma->length - 1) / (2 * UCT_SHM_MAX_CHUNK) + 1;
+
+    job->leader_address = (uintptr_t)lane->cma.rma.buffer;
+    job->helper_address = lane->cma.rma.remote.address;
+    job->length         = lane->cma.rma.length;
+    job->chunk          = chunk;
+    job->to_helper      = lane->cma.is_put;
+    job->relay          = relay;
+    job->helped = job->failed = 0;
+    __atomic_store_n(&job->unclaimed, kept << 32 | chunks, __ATOMIC_RELEASE);
+    uct_shm_tx_ask_help(lane);
+}
+
+/* False if the peer did not take it up, and nothing has happened. */
+static bool uct_shm_job_relay(uct_shm_lane_t *lane)
+{
+    uct_shm_job_t *job   = &lane->tx.slot->job;
+    const uct_rma_t *rma = &lane->cma.rma;
+    ucs_time_t limit     = ucs_time_now() + UCT_SHM_TAKE_UP_TIME;
+
+    uct_shm_job_offer(lane, rma->length, 0, 1, uct_shm_lane_iface(lane)->relay);
+    while (__atomic_load_n(&job->unclaimed, __ATOMIC_RELAXED) != 0 && ucs_time_now() < limit) {
+        ucs_cpu_relax();
+    }
+    if (uct_shm_job_claim(job, true) >= 0) {
+        uct_shm_relay_let_go(lane);
+        return false;
+    }
+    lane->cma.helper_chunks = 1;
+    lane->cma.must_redo     = !uct_shm_relay_lead(lane, lane->cma.is_put, rma);
+    return true;
+}
+
+static void uct_shm_job_share(uct_shm_lane_t *lane)
+{
+    const uct_rma_t *rma = &lane->cma.rma;
+    size_t pairs         = (rma->length - 1) / (2 * UCT_SHM_MAX_CHUNK) + 1;
     size_t chunk =
         ucs_align_up((rma->length - 1) / (2 * pairs) + 1 + UCT_SHM_HEAD_START, 4 * UCS_KIB);
     uint32_t chunks = (uint32_t)((rma->length - 1) / chunk + 1);
     uint32_t ours   = 0;
 
-    job->leader_address = (uintptr_t)rma->buffer;
-    job->helper_address = rma->remote.address;
-    job->length         = rma->length;
-    job->chunk          = chunk;
-    job->to_helper      = is_put;
-    job->helped = job->failed = 0;
-    __atomic_store_n(&job->unclaimed, UCS_BIT(32) | chunks, __ATOMIC_RELEASE);
-    uct_shm_tx_ask_help(lane);
-
-    lane->cma.rma    = *rma;
-    lane->cma.is_put = is_put;
-    lane->cma.status = UCS_OK;
-    lane->cma.done   = 0;
+    uct_shm_job_offer(lane, chunk, 1, chunks, 0);
     do {
         size_t length = ucs_min(chunk, rma->length - lane->cma.done);
         if (lane->cma.status == UCS_OK) {
-            lane->cma.status = uct_shm_cma_part(lane, is_put, rma, lane->cma.done, length);
+            lane->cma.status =
+                uct_shm_cma_part(lane, lane->cma.is_put, rma, lane->cma.done, length);
         }
         lane->cma.done += length;
-    } while (++ours < chunks && uct_shm_job_claim(job, true) >= 0);
+    } while (++ours < chunks && uct_shm_job_claim(&lane->tx.slot->job, true) >= 0);
     lane->cma.helper_chunks = chunks - ours;
+    lane->cma.was_helped    = ours < chunks;
     /* A peer that computes, or shares our core, only costs us the second system call. */
     lane->cma.unhelped =
         ours == 2 && chunks == 2 ? ucs_min(lane->cma.unhelped + 1, UCT_SHM_MAX_UNHELPED) : 0;
     lane->cma.alone = (uint8_t)(UCS_BIT(lane->cma.unhelped) / 4);
+}
 
+static ucs_status_t uct_shm_job_lead(uct_shm_lane_t *lane, bool is_put, const uct_rma_t *rma,
+                                     uct_completion_t *comp)
+{
+    bool has_key     = rma->remote.key != 0;
+    ucs_time_t start = has_key ? ucs_time_now() : 0;
+
+    lane->cma.rma       = *rma;
+    lane->cma.is_put    = is_put;
+    lane->cma.status    = UCS_OK;
+    lane->cma.done      = 0;
+    lane->cma.must_redo = false;
+    bool is_relayed = has_key && uct_shm_relay_choose(lane, is_put, rma) && uct_shm_job_relay(lane);
+    if (!is_relayed) {
+        uct_shm_job_share(lane);
+    }
     for (ucs_time_t limit = 0; !uct_shm_job_is_over(lane); ucs_cpu_relax()) {
         ucs_time_t now = ucs_time_now();
         if (limit == 0) {
             limit = now + UCT_SHM_HELPER_PATIENCE;
         } else if (now > limit) {
-            lane->cma.comp = comp;
+            lane->cma.was_helped = false;
+            lane->cma.comp       = comp;
             uct_shm_lane_wait(lane);
             return UCS_INPROGRESS;
         }
     }
-    return uct_shm_job_finish(lane);
+    ucs_status_t status = uct_shm_job_finish(lane);
+    if (has_key) {
+        uct_shm_relay_note_cost(lane, is_relayed, rma->length, ucs_time_now() - start);
+    }
+    return status;
 }
 
 static ucs_status_t uct_shm_cma_copy(uct_shm_lane_t *lane, bool is_put, const uct_rma_t *rma,

@@ -44,7 +44,19 @@ typedef struct {
     uint32_t to_helper;
     uint32_t helped; /* chunks that the helper is through with */
     uint32_t failed; /* it could not copy one of them */
+    uint32_t relay;  /* 0, or the index + 1 of the leader's large ring that the one chunk takes */
 } uct_shm_job_t;
+
+#define UCT_SHM_RELAY_PIECE  (16 * UCS_KIB)
+#define UCT_SHM_RELAY_PIECES (UCT_SHM_LARGE_SIZE / UCT_SHM_RELAY_PIECE - 1)
+
+/* A large ring that serves its own inbox's jobs. */
+typedef struct {
+    uint64_t regions_ended;            /* the helper's count when the leader checked its key */
+    uint64_t written UCS_ALIGNED(128); /* pieces */
+    uint64_t read UCS_ALIGNED(128);
+    char pieces[UCT_SHM_RELAY_PIECES][UCT_SHM_RELAY_PIECE] UCS_ALIGNED(4096);
+} uct_shm_relay_t;
 
 /* Fields are grouped into cache lines by who writes them and how often. */
 typedef struct {

@@ -15,6 +15,9 @@
 /* Half of the smallest shared copy must take much longer than a system call. */
 #define UCT_SHM_MIN_JOB (32 * UCS_KIB)
 
+/* About as long as a chunk takes; a helper slower than that has lost its core. */
+#define UCT_SHM_HELPER_PATIENCE (100 * UCS_USEC)
+
 /* By this size memcpy is a string copy, which is fastest between equal places in two lines. */
 #define UCT_SHM_LONG_MESSAGE (3 * UCS_KIB)
 
@@ -104,6 +107,8 @@ typedef struct {
     struct {
         ucs_time_t proven_at; /* when the pid was last the peer's and readable; 0 for never */
         bool has_waited;
+        bool was_helped;        /* with the last job */
+        bool must_redo;         /* the relay broke off at our end */
         uint8_t unhelped;       /* jobs in a row */
         uint8_t alone;          /* copies to make before asking again */
         bool no_helper;         /* the peer may not reach us */
@@ -115,6 +120,11 @@ typedef struct {
         ucs_status_t status;
     } cma;
     uct_shm_trial_t trial;
+
+    struct {
+        uint32_t cost[2]; /* ns for a MiB of the last put or get: without it, and with */
+        uint8_t turn;
+    } relay;
 
     ucs_list_t link;
     ucs_list_t waiting_link;
@@ -144,6 +154,8 @@ typedef struct {
     unsigned num_readers;
     unsigned num_abandoned; /* slots that we closed and their senders have not */
     ucs_list_t domain_link;
+    uint32_t relay;                        /* its large ring's index + 1, once claimed */
+    const uct_shm_lane_t *relay_user;      /* until its job is over */
     uct_shm_known_region_t *known_regions; /* made by the first copy with a key */
 } uct_shm_iface_t;
 
@@ -204,6 +216,16 @@ UCS_INLINE bool uct_shm_trial_times_record(uct_shm_lane_t *lane)
 {
     return lane->super.eager_limit != 0 && ++lane->trial.records % 7 == 0;
 }
+
+/* relay.c */
+/* Whether this put or get is to take the relay, which the lane then holds until it lets go. */
+bool uct_shm_relay_choose(uct_shm_lane_t *lane, bool is_put, const uct_rma_t *rma);
+void uct_shm_relay_let_go(const uct_shm_lane_t *lane);
+void uct_shm_relay_note_cost(uct_shm_lane_t *lane, bool is_relayed, size_t length,
+                             ucs_time_t spent);
+/* Each end's part. False if it broke off, and then the other end's does too, or is in vain. */
+bool uct_shm_relay_lead(const uct_shm_lane_t *lane, bool is_put, const uct_rma_t *rma);
+bool uct_shm_relay_help(const uct_shm_lane_t *lane, const uct_shm_job_t *job);
 
 /* wake.c */
 ucs_status_t uct_shm_wake_listen(uct_shm_iface_t *iface);

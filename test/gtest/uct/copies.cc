@@ -5,6 +5,7 @@
 #include <sys/uio.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <future>
 #include <thread>
 
@@ -195,6 +196,50 @@ TEST_P(MiddleCopy, OnlyAnOwnerThatHelpsTriesItsRingAndNotForLong)
     far->send(1, pattern(8 * KiB));
     run_until([&] { return near.messages.size() == 2 && far->lane->eager_limit == 0; });
     EXPECT_TRUE(same(pattern(8 * KiB), near.messages[1].data));
+}
+
+// With a key and an owner that polls, transfers take turns between the relay and the kernel. The
+// owner also pauses at random, and ends other regions, both of which break a relay off.
+TEST_P(MiddleCopy, KeyedTransfersStayWholeWhicheverWayTheyTake)
+{
+    const uct_transport_t &shm = near.transport();
+    uct_domain_t *domain       = owner.iface->domain;
+    Bytes target(MiB + 77), buffer(target.size());
+    std::atomic<bool> is_over{false};
+    uct_mem_t *mem = nullptr;
+    Random random(1);
+
+    REQUIRE_OK(shm.mem_reg(domain, target.data(), target.size(), UCT_ACCESS_READ | UCT_ACCESS_WRITE,
+                           &mem));
+    owner.paused = true;
+    std::thread polling([&] {
+        for (Random moods(2); !is_over;) {
+            uct_mem_t *other = nullptr;
+            uct_worker_progress(&owner.worker);
+            if (moods.below(20000) == 0 && shm.mem_reg(domain, &other, 1, 0, &other) == UCS_OK) {
+                shm.mem_dereg(domain, other);
+                usleep(moods.below(200));
+            }
+        }
+    });
+    for (uint64_t i = 0; i < 200 && !HasFailure(); i++) {
+        bool is_put    = random.below(2) == 0;
+        size_t length  = GetParam() + random.below(target.size() - GetParam());
+        size_t offset  = target.size() - length;
+        uct_rma_t rma  = {buffer.data(), length, {mem->address + offset, mem->key}};
+        Bytes expected = pattern(length, i);
+        Completion completion;
+        memcpy(is_put ? buffer.data() : &target[offset], expected.data(), length);
+        ucs_status_t status = completion.track([&](uct_completion_t *comp) {
+            return (is_put ? shm.put : shm.get)(near.lane, &rma, comp);
+        });
+        run_until([&] { return completion.count == 0; });
+        EXPECT_OK(status == UCS_INPROGRESS ? completion.status : status);
+        EXPECT_TRUE(same(expected, is_put ? &target[offset] : buffer.data()));
+    }
+    is_over = true;
+    polling.join();
+    shm.mem_dereg(domain, mem);
 }
 
 INSTANTIATE_TEST_SUITE_P(, MiddleCopy, testing::Values(64 * KiB),
