@@ -291,15 +291,17 @@ static void uct_shm_job_share(uct_shm_lane_t *lane)
 static ucs_status_t uct_shm_job_lead(uct_shm_lane_t *lane, bool is_put, const uct_rma_t *rma,
                                      uct_completion_t *comp)
 {
-    bool has_key     = rma->remote.key != 0;
-    ucs_time_t start = has_key ? ucs_time_now() : 0;
+    /* A shorter rendezvous has the ring itself to try. */
+    bool may_relay   = rma->remote.key != 0 || rma->length >= lane->super.iface->max_eager_limit;
+    ucs_time_t start = may_relay ? ucs_time_now() : 0;
 
     lane->cma.rma       = *rma;
     lane->cma.is_put    = is_put;
     lane->cma.status    = UCS_OK;
     lane->cma.done      = 0;
     lane->cma.must_redo = false;
-    bool is_relayed = has_key && uct_shm_relay_choose(lane, is_put, rma) && uct_shm_job_relay(lane);
+    bool is_relayed =
+        may_relay && uct_shm_relay_choose(lane, is_put, rma) && uct_shm_job_relay(lane);
     if (!is_relayed) {
         uct_shm_job_share(lane);
     }
@@ -315,7 +317,7 @@ static ucs_status_t uct_shm_job_lead(uct_shm_lane_t *lane, bool is_put, const uc
         }
     }
     ucs_status_t status = uct_shm_job_finish(lane);
-    if (has_key) {
+    if (may_relay) {
         uct_shm_relay_note_cost(lane, is_relayed, rma->length, ucs_time_now() - start);
     }
     return status;

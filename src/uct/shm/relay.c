@@ -1,4 +1,4 @@
-/* A large put or get as two plain copies through shared memory, one by each process, at once.
+/* A large transfer as two plain copies through shared memory, one by each process, at once.
  * Between cores that share a cache this beats the kernel, which pins every page. A lane times both
  * ways and takes the faster. The relay starts only once the peer has taken the job, and whatever
  * breaks off is copied by the kernel after all, so it never waits for the peer's next progress. */
@@ -31,7 +31,7 @@ bool uct_shm_relay_choose(uct_shm_lane_t *lane, bool is_put, const uct_rma_t *rm
     }
     /* The count is read first: if the helper still has it, the region still exists. */
     uint64_t ended = __atomic_load_n(&lane->peer->inbox->regions_ended, __ATOMIC_ACQUIRE);
-    if (iface->relay == 0 || !uct_shm_region_allows(lane, is_put, rma)) {
+    if (iface->relay == 0 || (rma->remote.key != 0 && !uct_shm_region_allows(lane, is_put, rma))) {
         return false;
     }
     uct_shm_relay_t *relay = uct_shm_relay_at(iface->inbox, iface->relay);

@@ -122,7 +122,7 @@ typedef struct {
     uct_shm_trial_t trial;
 
     struct {
-        uint32_t cost[2]; /* ns for a MiB of the last put or get: without it, and with */
+        uint32_t cost[2]; /* ns for a MiB of a recent transfer: without it, and with */
         uint8_t turn;
     } relay;
 
@@ -218,7 +218,7 @@ UCS_INLINE bool uct_shm_trial_times_record(uct_shm_lane_t *lane)
 }
 
 /* relay.c */
-/* Whether this put or get is to take the relay, which the lane then holds until it lets go. */
+/* Whether this transfer is to take the relay, which the lane then holds until it lets go. */
 bool uct_shm_relay_choose(uct_shm_lane_t *lane, bool is_put, const uct_rma_t *rma);
 void uct_shm_relay_let_go(const uct_shm_lane_t *lane);
 void uct_shm_relay_note_cost(uct_shm_lane_t *lane, bool is_relayed, size_t length,
