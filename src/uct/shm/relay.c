@@ -8,7 +8,9 @@
 
 #include <string.h>
 
-#define UCT_SHM_RELAY_RETRY 32 /* one transfer in so many takes the slower way, to time it */
+/* Two transfers in so many take the slower way, to time it: the first finds the caches against it.
+ */
+#define UCT_SHM_RELAY_RETRY 64
 
 _Static_assert(sizeof(uct_shm_relay_t) <= UCT_SHM_LARGE_SIZE, "a relay is one large ring");
 
@@ -23,7 +25,7 @@ bool uct_shm_relay_choose(uct_shm_lane_t *lane, bool is_put, const uct_rma_t *rm
     bool is_faster         = lane->relay.cost[true] < lane->relay.cost[false];
 
     if (!lane->cma.was_helped || iface->relay_user != NULL ||
-        is_faster == (++lane->relay.turn % UCT_SHM_RELAY_RETRY == 0)) {
+        is_faster == (++lane->relay.turn % UCT_SHM_RELAY_RETRY < 2)) {
         return false;
     }
     if (iface->relay == 0) {
