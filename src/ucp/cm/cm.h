@@ -13,8 +13,7 @@ BEGIN_C_DECLS
       "Let a listener take a port that was in use a moment ago.") \
     X(uint, max_pending, "LANEWAY_MAX_PENDING_CLIENTS", "16384", \
       "Connection requests that a worker's listeners may have announced, with no accept or " \
-      "reject " \
-      "yet. Further clients fail with UCS_ERR_EXCEEDS_LIMIT.")
+      "reject yet. Further clients fail with UCS_ERR_EXCEEDS_LIMIT.")
 
 UCS_OPTIONS_DECLARE(ucp_cm, UCP_CM_OPTIONS);
 

@@ -192,15 +192,20 @@ bool ucp_conn_try_send(ucp_conn_t *conn, uint8_t id, const void *header, size_t 
            ucp_conn_send(conn, id, header, header_length, payload, length) == UCS_OK;
 }
 
-static ucs_status_t ucp_done_advance(ucp_request_t *request)
+ucs_status_t ucp_request_send_done(ucp_request_t *request, ucs_status_t outcome)
 {
-    ucp_wire_done_t done = {request->peer_id, request->result};
+    ucp_wire_done_t done = {request->peer_id, outcome};
     ucs_status_t status  = ucp_conn_send(request->conn, UCP_MSG_DONE, &done, sizeof(done), NULL, 0);
 
     if (status == UCS_OK) {
         ucp_request_finish(request);
     }
     return status;
+}
+
+static ucs_status_t ucp_done_advance(ucp_request_t *request)
+{
+    return ucp_request_send_done(request, request->result);
 }
 
 void ucp_conn_send_done(ucp_conn_t *conn, uint64_t id, ucs_status_t status)

@@ -196,6 +196,9 @@ UCS_INLINE ucp_conn_t *ucp_desc_conn(const ucp_worker_t *worker, const ucp_desc_
 /* Tells the peer that its request `id` has ended. */
 void ucp_conn_send_done(ucp_conn_t *conn, uint64_t id, ucs_status_t status);
 
+/* The last step of a request: sends a DONE for the peer's, and if that leaves, finishes. */
+ucs_status_t ucp_request_send_done(ucp_request_t *request, ucs_status_t outcome);
+
 /* Attaches a request to a connection, in no queue yet. */
 void ucp_request_bind(ucp_request_t *request, ucp_conn_t *conn);
 

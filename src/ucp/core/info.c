@@ -131,7 +131,8 @@ void ucp_ep_print_info(ucp_ep_h ep, FILE *stream)
                 "#   status: %s\n#   lanes: %u\n#   queued: %zu\n#   waiting: %zu\n"
                 "#   canceled: %zu parked until the lanes close\n",
                 ucs_status_string(conn->status), conn->num_lanes,
-                ucs_list_length(&conn->pending) + ucs_list_length(&conn->bulk),
+                ucs_list_length(&conn->pending) + ucs_list_length(&conn->bulk) +
+                    ucs_list_length(&conn->held),
                 ucs_list_length(&conn->waiting), ucs_list_length(&conn->canceled));
     }
     fprintf(stream, "#\n");

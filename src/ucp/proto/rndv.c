@@ -60,13 +60,7 @@ static ucs_status_t ucp_rndv_advance_zcopy(ucp_request_t *request, bool is_put,
 /* A truncated message has still been sent. */
 static ucs_status_t ucp_rndv_advance_done(ucp_request_t *request)
 {
-    ucp_wire_done_t done = {request->peer_id, UCS_OK};
-    ucs_status_t status  = ucp_conn_send(request->conn, UCP_MSG_DONE, &done, sizeof(done), NULL, 0);
-
-    if (status == UCS_OK) {
-        ucp_request_finish(request);
-    }
-    return status;
+    return ucp_request_send_done(request, UCS_OK);
 }
 
 /* An RTR, a DONE and DATA each start with the id of the request that they are for. */

@@ -8,7 +8,6 @@
 #include <linux/userfaultfd.h>
 #include <poll.h>
 #include <pthread.h>
-#include <signal.h>
 #include <string.h>
 #include <sys/eventfd.h>
 #include <sys/ioctl.h>
@@ -74,8 +73,6 @@ static bool ucs_unmap_watch_start(void)
     struct uffdio_api api = {.api      = UFFD_API,
                              .features = UFFD_FEATURE_EVENT_UNMAP | UFFD_FEATURE_EVENT_REMOVE |
                                          UFFD_FEATURE_EVENT_REMAP};
-    sigset_t all;
-    sigset_t before;
 
     ucs_watch.stop_fd    = eventfd(0, EFD_CLOEXEC);
     ucs_watch.pagemap_fd = open("/proc/self/pagemap", O_RDONLY | O_CLOEXEC);
@@ -86,10 +83,7 @@ static bool ucs_unmap_watch_start(void)
     if (ucs_watch.fault_fd >= 0 && ucs_watch.stop_fd >= 0 && ucs_watch.pagemap_fd >= 0 &&
         ioctl(ucs_watch.fault_fd, UFFDIO_API, &api) == 0 &&
         ucs_unmap_watch_register((uintptr_t)ucs_watch.sentinel, ucs_page_size())) {
-        sigfillset(&all);
-        pthread_sigmask(SIG_SETMASK, &all, &before);
-        int error = pthread_create(&ucs_watch.thread, NULL, ucs_unmap_watch_run, NULL);
-        pthread_sigmask(SIG_SETMASK, &before, NULL);
+        int error = ucs_thread_start(&ucs_watch.thread, ucs_unmap_watch_run, NULL);
         if (error == 0) {
             return true;
         }

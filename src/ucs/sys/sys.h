@@ -5,6 +5,8 @@
 #include <ucs/sys/compiler.h>
 #include <ucs/type/status.h>
 
+#include <pthread.h>
+
 BEGIN_C_DECLS
 
 typedef enum {
@@ -28,6 +30,9 @@ size_t ucs_memory_available(void);
 /* Call when making a descriptor failed. True if errno was EMFILE and the soft limit has now been
  * raised, so that another try is worthwhile. Keeps errno. */
 bool ucs_fd_limit_raise(void);
+
+/* Starts a thread that takes none of the application's signals. Returns an errno. */
+int ucs_thread_start(pthread_t *thread, void *(*run)(void *), void *arg);
 
 ucs_status_t ucs_status_from_errno(int error);
 

@@ -52,8 +52,7 @@ static const struct {
     {"srd efa", "srd", "srd"},
     {"dc dc_x dc_mlx5 ud ud_v ud_verbs ud_x ud_mlx5", "rc_verbs srd", ""},
     {"cuda cuda_copy cuda_ipc gdr_copy rocm rocm_copy rocm_ipc rocm_gdr ze ze_copy ze_ipc gga "
-     "gga_mlx5 "
-     "rc_gda gaudi_gdr ugni ugni_rdma ugni_smsg ugni_udt sockcm rdmacm cm",
+     "gga_mlx5 rc_gda gaudi_gdr ugni ugni_rdma ugni_smsg ugni_udt sockcm rdmacm cm",
      "", ""},
 };
 

@@ -1,6 +1,7 @@
 #include <uct/api/worker.h>
 
 #include <ucs/debug/log.h>
+#include <ucs/net/socket.h>
 #include <ucs/sys/random.h>
 #include <ucs/sys/sys.h>
 
@@ -45,10 +46,8 @@ ucs_status_t uct_worker_init(uct_worker_t *worker, const uct_upcalls_t *upcalls,
         .event_fd        = -1,
         .timer_fd        = -1,
     };
-    while (wakeup && (worker->event_fd = epoll_create1(EPOLL_CLOEXEC)) < 0) {
-        if (!ucs_fd_limit_raise()) {
-            return ucs_errno_status("creating a worker's event set");
-        }
+    if (wakeup && (worker->event_fd = ucs_epoll_open()) < 0) {
+        return ucs_errno_status("creating a worker's event set");
     }
     return UCS_OK;
 }

@@ -5,6 +5,7 @@ libuct_la_SOURCES += \
     src/uct/shm/file.c \
     src/uct/shm/inbox.c \
     src/uct/shm/inbox.h \
+    src/uct/shm/job.c \
     src/uct/shm/lane.c \
     src/uct/shm/progress.c \
     src/uct/shm/region.c \
@@ -14,5 +15,6 @@ libuct_la_SOURCES += \
     src/uct/shm/send.c \
     src/uct/shm/shm.c \
     src/uct/shm/shm.h \
+    src/uct/shm/timer.c \
     src/uct/shm/trial.c \
     src/uct/shm/wake.c

@@ -1,16 +1,10 @@
-/* Reading rings, and the slower chores: bells, waiting lanes, dead peers, sleep. */
+/* Reading rings: those that are polled, those whose bell has rung, and lanes that wait. */
 #include "shm.h"
 
 #include <ucs/debug/log.h>
 #include <ucs/sys/copy.h>
 
-#define UCT_SHM_BATCH      32 /* records of one lane in one progress call */
-#define UCT_SHM_ALWAYS_HOT 2  /* this many idle rings cost too little to be worth a bell */
-
-#define UCT_SHM_COOL_PERIOD       UCS_MSEC
-#define UCT_SHM_STANDBY_PERIOD    UCS_MSEC
-#define UCT_SHM_CHECK_PERIOD      (25 * UCS_MSEC) /* for peers whose failure is handled */
-#define UCT_SHM_FULL_CHECK_PERIOD UCS_SEC
+#define UCT_SHM_BATCH 32 /* records of one lane in one progress call */
 
 static void uct_shm_lane_fail(uct_shm_lane_t *lane, ucs_status_t status)
 {
@@ -59,16 +53,26 @@ static bool uct_shm_rx_long(uct_shm_lane_t *lane, size_t length)
     return true;
 }
 
+/* False if the record is damaged. */
+static bool uct_shm_rx_obey(uct_shm_lane_t *lane, uint8_t id, size_t length)
+{
+    if (id == UCT_SHM_RECORD_JUMP) {
+        return uct_shm_rx_jump(lane, length);
+    }
+    if (lane->rx.place + uct_shm_record_size(length) >= lane->rx.end) {
+        return false;
+    }
+    if (id == UCT_SHM_RECORD_HELP) {
+        lane->rx.place += UCT_SHM_LINE;
+        uct_shm_job_help(lane);
+        return true;
+    }
+    return id == UCT_SHM_RECORD_LONG && uct_shm_rx_long(lane, length);
+}
+
 static UCS_NOINLINE void uct_shm_rx_special(uct_shm_lane_t *lane, uint8_t id, size_t length)
 {
-    bool fits = lane->rx.place + uct_shm_record_size(length) < lane->rx.end;
-
-    if (id == UCT_SHM_RECORD_HELP && fits) {
-        lane->rx.place += UCT_SHM_LINE;
-        uct_shm_cma_help(lane);
-    } else if (id == UCT_SHM_RECORD_LONG
-                   ? !fits || !uct_shm_rx_long(lane, length)
-                   : id != UCT_SHM_RECORD_JUMP || !uct_shm_rx_jump(lane, length)) {
+    if (!uct_shm_rx_obey(lane, id, length)) {
         ucs_error("a peer on this host wrote a damaged record (id %u, length %zu) to shared "
                   "memory: look for a stray write in that process",
                   id, length);
@@ -112,7 +116,7 @@ static unsigned uct_shm_rx_drain(uct_shm_lane_t *lane)
     return count;
 }
 
-static void uct_shm_lane_set_heat(uct_shm_lane_t *lane, uct_shm_heat_t heat)
+void uct_shm_lane_set_heat(uct_shm_lane_t *lane, uct_shm_heat_t heat)
 {
     uint32_t notify = (heat == UCT_SHM_HOT ? 0 : UCT_SHM_NOTIFY_BELL) |
                       (lane->super.iface->worker->wakeup ? UCT_SHM_NOTIFY_WAKE : 0);
@@ -165,7 +169,7 @@ static unsigned uct_shm_answer_bell(uct_shm_iface_t *iface, unsigned index)
     return count;
 }
 
-static unsigned uct_shm_answer_bells(uct_shm_iface_t *iface)
+unsigned uct_shm_answer_bells(uct_shm_iface_t *iface)
 {
     uct_shm_inbox_t *inbox = iface->inbox;
     unsigned count         = 0;
@@ -188,7 +192,7 @@ static unsigned uct_shm_answer_bells(uct_shm_iface_t *iface)
 static unsigned uct_shm_lane_serve(uct_shm_lane_t *lane)
 {
     const uct_upcalls_t *upcalls = lane->super.iface->worker->upcalls;
-    unsigned count               = lane->cma.comp != NULL && uct_shm_cma_progress(lane);
+    unsigned count               = lane->cma.comp != NULL && uct_shm_job_progress(lane);
 
     if (lane->cma.comp != NULL || (lane->closing && uct_shm_lane_is_in_use(lane))) {
         uct_shm_lane_wait(lane);
@@ -286,113 +290,4 @@ unsigned uct_shm_progress(uct_poller_t *poller)
         }
     }
     return ucs_unlikely(uct_shm_has_chores(iface)) ? uct_shm_progress_chores(iface) : 0;
-}
-
-static void uct_shm_cool_idle_lanes(uct_shm_iface_t *iface)
-{
-    unsigned staying = iface->num_hot;
-
-    for (unsigned i = iface->num_hot; i-- > 0;) {
-        uct_shm_lane_t *lane = iface->hot[i];
-        bool idle =
-            lane->rx.sequence == lane->rx.sequence_at_tick && !uct_shm_lane_has_record(lane);
-        lane->rx.sequence_at_tick = lane->rx.sequence;
-        if (!idle || staying <= UCT_SHM_ALWAYS_HOT) {
-            continue;
-        }
-        staying--;
-        if (lane->rx.heat == UCT_SHM_COOLING) {
-            uct_shm_lane_cool(lane);
-        } else {
-            uct_shm_lane_set_heat(lane, UCT_SHM_COOLING);
-        }
-    }
-}
-
-static unsigned uct_shm_check_peers(uct_shm_iface_t *iface, ucs_time_t now, bool all)
-{
-    unsigned count = 0;
-
-    ucs_list_for_each(uct_shm_lane_t, lane, &iface->lanes, link) {
-        if (lane->tx.slot == NULL || lane->peer_dead || !(all || lane->super.watched)) {
-            continue;
-        }
-        if (all) {
-            uct_shm_trial_reset(lane);
-        }
-        lane->peer_dead = !uct_shm_inbox_is_alive(lane->peer, now);
-        if (lane->peer_dead ||
-            (lane->failure == UCS_OK && lane->rx.slot == NULL &&
-             __atomic_load_n(&lane->tx.slot->receiver_closed, __ATOMIC_RELAXED))) {
-            uct_shm_lane_break(lane, UCS_ERR_CONNECTION_RESET);
-            count++;
-        } else if (lane->rx.slot != NULL && !lane->stopped && uct_shm_lane_has_record(lane)) {
-            /* No memory model bounds how late a store may show: this backs up the cooling. */
-            uct_shm_inbox_ring_bell(iface->inbox, (unsigned)(lane->rx.slot - iface->inbox->slots));
-        }
-    }
-    return count;
-}
-
-unsigned uct_shm_tick(uct_poller_t *poller, ucs_time_t now)
-{
-    uct_shm_iface_t *iface = (uct_shm_iface_t *)poller;
-    unsigned count         = 0;
-
-    uct_shm_cool_idle_lanes(iface);
-    if (now >= iface->next_check) {
-        bool all          = now >= iface->next_full_check;
-        iface->next_check = now + UCT_SHM_CHECK_PERIOD;
-        count             = uct_shm_check_peers(iface, now, all);
-        if (all) {
-            iface->next_full_check = now + UCT_SHM_FULL_CHECK_PERIOD;
-            uct_shm_sweep_abandoned(iface);
-        }
-    }
-    if (iface->is_standby && ucs_list_is_empty(&iface->lanes)) {
-        uct_poller_deactivate(poller);
-        uct_poller_schedule(poller, now + UCT_SHM_STANDBY_PERIOD);
-        count += uct_shm_answer_bells(iface);
-    } else if (iface->num_hot > UCT_SHM_ALWAYS_HOT) {
-        uct_poller_schedule(poller, now + UCT_SHM_COOL_PERIOD);
-    } else if (!ucs_list_is_empty(&iface->lanes) || iface->num_abandoned > 0) {
-        uct_poller_schedule(poller, iface->next_check);
-    }
-    return count;
-}
-
-ucs_status_t uct_shm_arm(uct_poller_t *poller, ucs_time_t *deadline)
-{
-    uct_shm_iface_t *iface = (uct_shm_iface_t *)poller;
-
-    if (!(poller->worker->active & poller->bit)) {
-        uct_poller_schedule(poller, 0); /* the next progress call looks at the bells */
-    }
-    uct_shm_wake_clear(iface);
-    (void)__atomic_exchange_n(&iface->inbox->sleeping, 1, __ATOMIC_SEQ_CST);
-    ucs_list_for_each(uct_shm_lane_t, lane, &iface->waiting, waiting_link) {
-        if (lane->failure != UCS_OK || lane->cma.comp != NULL || lane->tx.wanted == 0) {
-            return UCS_ERR_BUSY;
-        }
-        (void)__atomic_exchange_n(&lane->tx.slot->wants_room, 1, __ATOMIC_SEQ_CST);
-        if (uct_shm_tx_has_room(lane)) {
-            return UCS_ERR_BUSY;
-        }
-    }
-    if (__atomic_load_n(&iface->inbox->summary, __ATOMIC_RELAXED) != 0) {
-        return UCS_ERR_BUSY;
-    }
-    ucs_list_for_each(uct_shm_lane_t, lane, &iface->lanes, link) {
-        if (lane->stopped) {
-            continue;
-        }
-        if (lane->rx.slot != NULL && uct_shm_lane_has_record(lane)) {
-            uct_shm_inbox_ring_bell(iface->inbox, (unsigned)(lane->rx.slot - iface->inbox->slots));
-            return UCS_ERR_BUSY;
-        }
-        *deadline = ucs_min(*deadline, lane->super.watched
-                                           ? iface->next_check
-                                           : ucs_max(iface->next_check, iface->next_full_check));
-    }
-    return UCS_OK;
 }

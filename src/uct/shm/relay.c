@@ -4,8 +4,6 @@
  * breaks off is copied by the kernel after all, so it never waits for the peer's next progress. */
 #include "shm.h"
 
-#include <ucs/sys/lock.h>
-
 #include <string.h>
 
 /* Two transfers in so many take the slower way, to time it: the first finds the caches against it.
@@ -61,11 +59,8 @@ void uct_shm_relay_note_cost(uct_shm_lane_t *lane, bool is_relayed, size_t lengt
 
 static bool uct_shm_relay_await(const uint64_t *count, uint64_t wanted)
 {
-    for (ucs_time_t limit = 0; __atomic_load_n(count, __ATOMIC_ACQUIRE) < wanted; ucs_cpu_relax()) {
-        ucs_time_t now = ucs_time_now();
-        if (limit == 0) {
-            limit = now + UCT_SHM_HELPER_PATIENCE;
-        } else if (now > limit) {
+    for (ucs_time_t limit = 0; __atomic_load_n(count, __ATOMIC_ACQUIRE) < wanted;) {
+        if (!uct_shm_is_patient(&limit)) {
             return __atomic_load_n(count, __ATOMIC_ACQUIRE) >= wanted;
         }
     }

@@ -5,11 +5,14 @@
 
 #include "inbox.h"
 
+#include <ucs/sys/lock.h>
 #include <uct/api/uct.h>
 
 #include <pthread.h>
 
 #define UCT_SHM_MAX_HOT       32 /* rings that are polled directly */
+#define UCT_SHM_ALWAYS_HOT    2  /* this many idle rings cost too little to be worth a bell */
+#define UCT_SHM_COOL_PERIOD   UCS_MSEC
 #define UCT_SHM_KNOWN_REGIONS 512
 
 /* Half of the smallest shared copy must take much longer than a system call. */
@@ -192,6 +195,18 @@ UCS_INLINE bool uct_shm_lane_has_record(const uct_shm_lane_t *lane)
     return uct_shm_record_peek(lane) >> 32 == lane->rx.sequence;
 }
 
+/* One step of a wait for the other end of a job; `limit` starts at 0. False once it is overdue. */
+UCS_INLINE bool uct_shm_is_patient(ucs_time_t *limit)
+{
+    ucs_time_t now = ucs_time_now();
+
+    if (*limit == 0) {
+        *limit = now + UCT_SHM_HELPER_PATIENCE;
+    }
+    ucs_cpu_relax();
+    return now <= *limit;
+}
+
 /* send.c */
 void uct_shm_tx_init(uct_shm_lane_t *lane, uct_shm_slot_t *slot);
 bool uct_shm_tx_has_room(const uct_shm_lane_t *lane);
@@ -203,9 +218,13 @@ ucs_status_t uct_shm_send(uct_lane_t *base, const uct_message_t *message, uct_co
 
 /* progress.c */
 unsigned uct_shm_progress(uct_poller_t *poller);
+unsigned uct_shm_answer_bells(uct_shm_iface_t *iface);
+void uct_shm_lane_set_heat(uct_shm_lane_t *lane, uct_shm_heat_t heat);
+void uct_shm_lane_cool(uct_shm_lane_t *lane);
+
+/* timer.c */
 unsigned uct_shm_tick(uct_poller_t *poller, ucs_time_t now);
 ucs_status_t uct_shm_arm(uct_poller_t *poller, ucs_time_t *deadline);
-void uct_shm_lane_cool(uct_shm_lane_t *lane);
 
 /* trial.c */
 void uct_shm_trial_reset(uct_shm_lane_t *lane);
@@ -257,8 +276,25 @@ bool uct_shm_region_allows(uct_shm_lane_t *lane, bool is_put, const uct_rma_t *r
 /* cma.c */
 ucs_status_t uct_shm_get(uct_lane_t *base, const uct_rma_t *rma, uct_completion_t *comp);
 ucs_status_t uct_shm_put(uct_lane_t *base, const uct_rma_t *rma, uct_completion_t *comp);
-void uct_shm_cma_help(uct_shm_lane_t *lane);
+/* Whether the peer's memory can be reached. If not, the lane loses its capabilities. */
+bool uct_shm_cma_prove(uct_shm_lane_t *lane);
+/* Between these two, the peer's close waits for us. False if that close came first. */
+bool uct_shm_guard_enter(const uct_shm_lane_t *lane);
+void uct_shm_guard_leave(const uct_shm_lane_t *lane);
+ucs_status_t uct_shm_cma_guarded(uct_shm_lane_t *lane, bool is_put, void *buffer,
+                                 uint64_t remote_address, size_t length);
+ucs_status_t uct_shm_cma_part(uct_shm_lane_t *lane, bool is_put, const uct_rma_t *rma,
+                              size_t offset, size_t length);
+/* The result of a whole copy whose parts gave `status`. */
+ucs_status_t uct_shm_cma_verdict(uct_shm_lane_t *lane, bool is_put, const uct_rma_t *rma,
+                                 ucs_status_t status);
+
+/* job.c */
+bool uct_shm_job_is_worthwhile(uct_shm_lane_t *lane, size_t length);
+ucs_status_t uct_shm_job_lead(uct_shm_lane_t *lane, bool is_put, const uct_rma_t *rma,
+                              uct_completion_t *comp);
+void uct_shm_job_help(uct_shm_lane_t *lane);
 /* Completes the lane's job if it can. */
-bool uct_shm_cma_progress(uct_shm_lane_t *lane);
+bool uct_shm_job_progress(uct_shm_lane_t *lane);
 
 #endif

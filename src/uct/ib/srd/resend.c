@@ -10,8 +10,8 @@
 #include "srd.h"
 
 #include <ucs/debug/log.h>
+#include <ucs/sys/sys.h>
 
-#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -249,8 +249,6 @@ void uct_srd_resend_start(uct_srd_iface_t *iface)
 {
     uct_srd_stand_in_t *stand_in = uct_srd_stand_in(iface);
     int error                    = 0;
-    sigset_t all;
-    sigset_t before;
 
     if (iface->resend.is_started) {
         return;
@@ -259,10 +257,7 @@ void uct_srd_resend_start(uct_srd_iface_t *iface)
     pthread_mutex_lock(&stand_in->lock);
     ucs_list_add_tail(&stand_in->ifaces, &iface->resend.link);
     if (!stand_in->is_running) {
-        sigfillset(&all);
-        pthread_sigmask(SIG_SETMASK, &all, &before);
-        error = pthread_create(&stand_in->thread, NULL, uct_srd_stand_in_run, stand_in);
-        pthread_sigmask(SIG_SETMASK, &before, NULL);
+        error                = ucs_thread_start(&stand_in->thread, uct_srd_stand_in_run, stand_in);
         stand_in->is_running = error == 0;
     }
     pthread_mutex_unlock(&stand_in->lock);
