@@ -30,6 +30,17 @@ UCS_INLINE bool ucs_copy_waits_for_lines(void)
 #endif
 }
 
+/* Whether stores to lines that this core shares with another wait their turns one by one, while
+ * those to lines that it has lost overlap. On AMD's Zen 4 that costs up to ten times as much. */
+UCS_INLINE bool ucs_shared_lines_are_slow(void)
+{
+#if defined(__x86_64__) && (__GNUC__ >= 11 || __clang_major__ >= 12)
+    return __builtin_cpu_is("amdfam19h");
+#else
+    return false;
+#endif
+}
+
 /* Copies `width` to twice `width` bytes as two pieces that may overlap. */
 UCS_INLINE void ucs_copy_ends(void *dest, const void *source, size_t length, size_t width)
 {

@@ -85,6 +85,7 @@ static uct_shm_lane_t *uct_shm_lane_create(uct_shm_iface_t *iface, const uct_lan
     lane->serial      = ++iface->last_serial;
     lane->peer_sleeps = address->sleeps;
     ucs_list_init(&lane->waiting_link);
+    ucs_list_init(&lane->tx.warm_link);
     ucs_list_add_tail(&iface->lanes, &lane->link);
     ucs_hash_insert(&iface->unjoined, &lane->unjoined, uct_lane_key_hash(key));
     uct_poller_activate(&iface->super.poller);
@@ -188,6 +189,7 @@ uct_shm_lane_t *uct_shm_lane_accept(uct_shm_iface_t *iface, unsigned index)
     iface->readers[index] = lane;
     lane->rx.slot         = slot;
     lane->rx.place        = slot->ring;
+    lane->rx.released     = slot->ring;
     lane->rx.end          = slot->ring + sizeof(slot->ring);
     lane->rx.sequence     = 1;
     if (lane->failure == UCS_ERR_UNREACHABLE) {
@@ -252,6 +254,7 @@ void uct_shm_lane_free(uct_shm_lane_t *lane)
         uct_shm_inbox_detach(lane->peer);
     }
     ucs_list_del(&lane->waiting_link);
+    ucs_list_del(&lane->tx.warm_link);
     ucs_list_del(&lane->link);
     free(lane);
 }

@@ -13,6 +13,20 @@ static void uct_shm_lane_fail(uct_shm_lane_t *lane, ucs_status_t status)
     lane->super.iface->worker->upcalls->failed(&lane->super, status);
 }
 
+/* Gives the sender back what has been read. In a stream it has no time to warm those lines, and
+ * writes them faster if it has lost them altogether. Before an answer, that would only delay it. */
+UCS_INLINE void uct_shm_rx_release(uct_shm_lane_t *lane, bool is_batch)
+{
+    ptrdiff_t offset = lane->rx.place - (char *)uct_shm_lane_iface(lane)->inbox;
+
+    if (ucs_shared_lines_are_slow() && (is_batch || lane->rx.answered == lane->tx.sequence)) {
+        uct_shm_take_lines(lane->rx.released, (size_t)(lane->rx.place - lane->rx.released));
+    }
+    lane->rx.answered = lane->tx.sequence;
+    lane->rx.released = lane->rx.place;
+    __atomic_store_n(&lane->rx.slot->consumed, (uint32_t)offset, __ATOMIC_RELEASE);
+}
+
 static bool uct_shm_rx_jump(uct_shm_lane_t *lane, size_t line)
 {
     uct_shm_inbox_t *inbox = uct_shm_lane_iface(lane)->inbox;
@@ -26,15 +40,9 @@ static bool uct_shm_rx_jump(uct_shm_lane_t *lane, size_t line)
     } else {
         return false;
     }
-    lane->rx.place = (char *)inbox + offset;
+    uct_shm_rx_release(lane, false);
+    lane->rx.place = lane->rx.released = (char *)inbox + offset;
     return true;
-}
-
-UCS_INLINE void uct_shm_rx_publish_place(const uct_shm_lane_t *lane)
-{
-    ptrdiff_t offset = lane->rx.place - (char *)uct_shm_lane_iface(lane)->inbox;
-
-    __atomic_store_n(&lane->rx.slot->consumed, (uint32_t)offset, __ATOMIC_RELEASE);
 }
 
 static bool uct_shm_rx_long(uct_shm_lane_t *lane, size_t length)
@@ -49,7 +57,7 @@ static bool uct_shm_rx_long(uct_shm_lane_t *lane, size_t length)
     lane->super.iface->worker->handlers[prefix.id](&lane->super, body + prefix.start,
                                                    length - prefix.start);
     /* A batch of these could span the ring, and the sender would stand still. */
-    uct_shm_rx_publish_place(lane);
+    uct_shm_rx_release(lane, false);
     return true;
 }
 
@@ -109,7 +117,7 @@ static unsigned uct_shm_rx_drain(uct_shm_lane_t *lane)
             uct_shm_rx_special(lane, (uint8_t)word, length);
         }
     }
-    uct_shm_rx_publish_place(lane);
+    uct_shm_rx_release(lane, count > 1);
     if (ucs_unlikely(lane->peer_sleeps)) {
         uct_shm_rx_offer_room(lane);
     }
@@ -289,5 +297,8 @@ unsigned uct_shm_progress(uct_poller_t *poller)
             return uct_shm_progress_from(iface, i);
         }
     }
-    return ucs_unlikely(uct_shm_has_chores(iface)) ? uct_shm_progress_chores(iface) : 0;
+    if (ucs_unlikely(uct_shm_has_chores(iface))) {
+        return uct_shm_progress_chores(iface);
+    }
+    return ucs_likely(ucs_list_is_empty(&iface->warming)) ? 0 : uct_shm_tx_warm(iface);
 }

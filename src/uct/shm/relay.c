@@ -4,7 +4,7 @@
  * breaks off is copied by the kernel after all, so it never waits for the peer's next progress. */
 #include "shm.h"
 
-#include <string.h>
+#include <ucs/sys/copy.h>
 
 /* Two transfers in so many take the slower way, to time it: the first finds the caches against it.
  */
@@ -77,8 +77,11 @@ static bool uct_shm_relay_pump(uct_shm_relay_t *relay, bool writes, char *buffer
                    : !uct_shm_relay_await(&relay->written, i + 1)) {
             return false;
         }
-        memcpy(writes ? piece : own, writes ? own : piece,
-               ucs_min(UCT_SHM_RELAY_PIECE, length - i * UCT_SHM_RELAY_PIECE));
+        size_t size = ucs_min(UCT_SHM_RELAY_PIECE, length - i * UCT_SHM_RELAY_PIECE);
+        memcpy(writes ? piece : own, writes ? own : piece, size);
+        if (!writes && ucs_shared_lines_are_slow()) {
+            uct_shm_take_lines(piece, size);
+        }
         __atomic_store_n(writes ? &relay->written : &relay->read, i + 1, __ATOMIC_RELEASE);
     }
     return true;

@@ -10,6 +10,8 @@
 /* A large ring goes to a lane that stays busy, not to each one of a passing all-to-all. */
 #define UCT_SHM_GROW_AFTER (256 * UCS_KIB)
 
+#define UCT_SHM_WARM_STEP (4 * UCS_KIB) /* in one progress call, so that no arrival waits long */
+
 #define UCT_SHM_LONG_EXTRA (sizeof(uct_shm_long_t) + UCT_SHM_LINE - 1)
 
 /* What an inject's payload has of the first line. */
@@ -179,11 +181,44 @@ UCS_INLINE void uct_shm_tx_claim_lines(const uct_shm_lane_t *lane, size_t from, 
     }
 }
 
+/* On its first lap, a ring's lines are in nobody's cache, and its pages may never be needed. */
+UCS_INLINE void uct_shm_tx_note_burst(uct_shm_lane_t *lane, size_t size)
+{
+    if (size > UCT_SHM_LINE && lane->tx.carried != 0) {
+        lane->tx.burst += size;
+        if (ucs_list_is_empty(&lane->tx.warm_link)) {
+            ucs_list_add_tail(&uct_shm_lane_iface(lane)->warming, &lane->tx.warm_link);
+        }
+    }
+}
+
+/* Much of a long message's time is its sender's wait for lines that the receiver still shares. So
+ * an idle worker takes back as many as its last burst needed. The nearest come last, since the
+ * receiver's CPU reads ahead into them, and the very first is left to the receiver, which polls it.
+ */
+unsigned uct_shm_tx_warm(uct_shm_iface_t *iface)
+{
+    uct_shm_lane_t *lane = ucs_list_first(&iface->warming, uct_shm_lane_t, tx.warm_link);
+    size_t room = lane->tx.limit > lane->tx.place ? (size_t)(lane->tx.limit - lane->tx.place) : 0;
+    size_t end  = ucs_min(lane->tx.burst != 0 ? lane->tx.burst : lane->tx.cold, room);
+    size_t from = ucs_max(end - ucs_min(end, UCT_SHM_WARM_STEP), UCT_SHM_LINE);
+
+    uct_shm_take_lines(lane->tx.place + from, end - ucs_min(end, from));
+    lane->tx.burst = 0;
+    lane->tx.cold  = from;
+    if (from == UCT_SHM_LINE) {
+        ucs_list_del_init(&lane->tx.warm_link);
+    }
+    return 0;
+}
+
 /* The next message is often as long, and its lines can arrive while this one is being read. */
 UCS_INLINE bool uct_shm_tx_commit_long(uct_shm_lane_t *lane, uint8_t id, size_t length)
 {
     uct_shm_tx_commit(lane, id, length);
-    if (uct_shm_tx_fits(lane, length)) {
+    if (!ucs_copy_waits_for_lines()) {
+        uct_shm_tx_note_burst(lane, uct_shm_record_size(length));
+    } else if (uct_shm_tx_fits(lane, length)) {
         uct_shm_tx_claim_lines(lane, 2 * (size_t)UCT_SHM_LINE, length);
     }
     return true;

@@ -186,6 +186,7 @@ static ucs_status_t uct_shm_iface_open(uct_domain_t *domain, uct_worker_t *worke
     iface->is_standby = uct_shm_worker_has_iface(worker);
     uct_iface_init(&iface->super, domain, worker, index);
     ucs_list_init(&iface->waiting);
+    ucs_list_init(&iface->warming);
     ucs_list_init(&iface->lanes);
     ucs_hash_init(&iface->unjoined);
     iface->wake_fd               = -1;

@@ -88,6 +88,9 @@ typedef struct {
         char *end;
         uint64_t carried; /* bytes, up to the last lap */
         bool cramped;     /* a large ring would have helped */
+        size_t burst;     /* bytes of long records since the worker was last idle */
+        size_t cold;      /* bytes from `place` on that are still to be warmed */
+        ucs_list_t warm_link;
     } tx;
 
     struct {
@@ -96,6 +99,8 @@ typedef struct {
         uint32_t sequence_at_tick;
         uct_shm_slot_t *slot; /* NULL until the peer's end is known */
         char *end;
+        char *released;    /* the lines from here to `place` have been read, and are still ours */
+        uint32_t answered; /* tx.sequence at the last release */
         uct_shm_heat_t heat;
     } rx;
 
@@ -138,6 +143,7 @@ typedef struct {
     uct_iface_t super;
     uct_shm_inbox_t *inbox;
     ucs_list_t waiting; /* lanes that need a look in every progress call */
+    ucs_list_t warming; /* lanes whose next lines are to be taken back when there is time */
     unsigned num_hot;
     uct_shm_lane_t *hot[UCT_SHM_MAX_HOT];
 
@@ -195,6 +201,16 @@ UCS_INLINE bool uct_shm_lane_has_record(const uct_shm_lane_t *lane)
     return uct_shm_record_peek(lane) >> 32 == lane->rx.sequence;
 }
 
+/* Takes lines whose contents are spent out of every other core's cache, the last first. It stores
+ * to each, since AMD's CPUs ignore a prefetch of a line that they share, and spares records' words.
+ */
+UCS_INLINE void uct_shm_take_lines(char *start, size_t length)
+{
+    for (; length >= UCT_SHM_LINE; length -= UCT_SHM_LINE) {
+        *(volatile char *)(start + length - 1) = 0;
+    }
+}
+
 /* One step of a wait for the other end of a job; `limit` starts at 0. False once it is overdue. */
 UCS_INLINE bool uct_shm_is_patient(ucs_time_t *limit)
 {
@@ -210,7 +226,8 @@ UCS_INLINE bool uct_shm_is_patient(ucs_time_t *limit)
 /* send.c */
 void uct_shm_tx_init(uct_shm_lane_t *lane, uct_shm_slot_t *slot);
 bool uct_shm_tx_has_room(const uct_shm_lane_t *lane);
-bool uct_shm_tx_enlarge(uct_shm_lane_t *lane); /* false if no large ring is free */
+bool uct_shm_tx_enlarge(uct_shm_lane_t *lane);    /* false if no large ring is free */
+unsigned uct_shm_tx_warm(uct_shm_iface_t *iface); /* returns 0: it is no event */
 bool uct_shm_tx_ask_help(uct_shm_lane_t *lane);
 bool uct_shm_inject(uct_lane_t *base, uint8_t id, uint64_t header, const void *payload,
                     size_t length);
