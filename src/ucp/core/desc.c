@@ -10,7 +10,7 @@
 #define UCP_DESC_MAX_SPARE (64 * UCS_KIB) /* beyond it, the copy dwarfs the allocation */
 
 /* Larger ones come from malloc, which fits them closely and takes them back. */
-static const size_t ucp_desc_pool_sizes[UCP_DESC_POOLS] = {64, 320};
+static const size_t ucp_desc_pool_sizes[UCP_DESC_POOLS] = {UCP_DESC_SHORT, 320};
 
 void ucp_desc_pools_init(ucp_worker_t *worker)
 {

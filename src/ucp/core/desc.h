@@ -5,6 +5,8 @@
 #include <ucp/api/ucp.h>
 #include <ucs/datastruct/list.h>
 
+#define UCP_DESC_SHORT 64 /* bytes that a descriptor of the first pool holds */
+
 enum {
     UCP_DESC_RNDV       = UCS_BIT(0), /* the data is an offer */
     UCP_DESC_PARTIAL    = UCS_BIT(1), /* fragments are still to come */

@@ -43,6 +43,21 @@ struct ucp_request *ucp_tag_take_posted_slow(ucp_tag_match_t *tags, ucp_tag_t ta
 void ucp_tag_unpost(ucp_tag_match_t *tags, struct ucp_request *request);
 size_t ucp_tag_count_posted(const ucp_tag_match_t *tags);
 
+/* Whether unexpected messages are just a list, with no index to keep and no sender to release. */
+UCS_INLINE bool ucp_tag_unexpected_are_plain(const ucp_tag_match_t *tags)
+{
+    return tags->num_indexes == 0 && !tags->is_throttling;
+}
+
+/* The oldest of all, if it matches. */
+UCS_INLINE ucp_desc_t *ucp_tag_match_oldest(const ucp_tag_match_t *tags, ucp_tag_t tag,
+                                            ucp_tag_t mask)
+{
+    ucp_desc_t *desc = ucs_list_first(&tags->unexpected, ucp_desc_t, link);
+
+    return !ucs_list_is_empty(&tags->unexpected) && ((desc->tag ^ tag) & mask) == 0 ? desc : NULL;
+}
+
 /* Whether UCX_MAX_UNEXPECTED allows this many bytes. */
 bool ucp_tag_limit_allows(ucp_tag_match_t *tags, size_t bytes);
 

@@ -97,14 +97,35 @@ static ucp_desc_t *ucp_tag_store(ucp_conn_t *conn, ucp_tag_t tag, size_t size, s
     return desc;
 }
 
-static UCS_NOINLINE void ucp_tag_store_whole(ucp_conn_t *conn, ucp_tag_t tag, const void *data,
-                                             size_t length)
+static UCS_NOINLINE void ucp_tag_store_any(ucp_conn_t *conn, ucp_tag_t tag, const void *data,
+                                           size_t length)
 {
     ucp_desc_t *desc = ucp_tag_store(conn, tag, length, length, 0);
 
     if (desc != NULL) {
         ucs_copy(desc->data, data, length);
     }
+}
+
+/* A short message with nothing special about it needs no call. */
+static UCS_NOINLINE void ucp_tag_store_whole(ucp_conn_t *conn, ucp_tag_t tag, const void *data,
+                                             size_t length)
+{
+    ucp_tag_match_t *tags = &conn->worker->tags;
+    ucs_mpool_t *pool     = &conn->worker->desc_pools[0];
+    size_t bytes          = tags->unexpected_bytes + sizeof(ucp_desc_t) + length;
+
+    if (length > UCP_DESC_SHORT || ucs_mpool_is_empty(pool) || bytes > tags->unexpected_limit ||
+        !ucp_tag_unexpected_are_plain(tags)) {
+        ucp_tag_store_any(conn, tag, data, length);
+        return;
+    }
+
+    ucp_desc_t *desc       = ucs_mpool_take(pool);
+    *desc                  = (ucp_desc_t){.tag = tag, .length = length, .conn_id = conn->id};
+    tags->unexpected_bytes = bytes;
+    ucs_list_add_tail(&tags->unexpected, &desc->link);
+    ucs_copy_short(desc->data, data, length);
 }
 
 static UCS_NOINLINE void ucp_tag_publish(ucp_request_t *request)
@@ -300,7 +321,11 @@ UCS_INLINE bool ucp_tag_try_copy(ucp_worker_t *worker, ucp_desc_t *desc, void *b
         ucp_request_of(param->request)->worker = worker;
     }
     ucs_copy(buffer, desc->data, desc->length);
-    ucp_tag_take_unexpected(worker, desc);
+    if (ucs_likely(ucp_tag_unexpected_are_plain(&worker->tags))) {
+        worker->tags.unexpected_bytes -= sizeof(*desc) + desc->length;
+    } else {
+        ucp_tag_take_unexpected(worker, desc);
+    }
     ucp_desc_put(worker, desc);
     return true;
 }
@@ -337,6 +362,11 @@ static UCS_NOINLINE ucs_status_ptr_t ucp_tag_receive_nbx(ucp_worker_t *worker, v
                                                          ucp_tag_t mask,
                                                          const ucp_request_param_t *param)
 {
+    ucp_desc_t *desc = worker->is_locking ? NULL : ucp_tag_match_oldest(&worker->tags, tag, mask);
+
+    if (desc != NULL && ucp_tag_try_copy(worker, desc, buffer, count, param)) {
+        return ucp_param_result(param, UCS_OK);
+    }
     return ucp_tag_receive(worker, buffer, count, tag, mask, param, UCP_STYLE_TAG_RECV);
 }
 
@@ -379,8 +409,9 @@ ucs_status_ptr_t ucp_tag_recv_nb(ucp_worker_h worker, void *buffer, size_t count
                                   UCP_STYLE_TAG_RECV_NB);
 }
 
-ucp_tag_message_h ucp_tag_probe_nb(ucp_worker_h worker, ucp_tag_t tag, ucp_tag_t tag_mask,
-                                   int remove, ucp_tag_recv_info_t *info)
+static UCS_NOINLINE ucp_desc_t *ucp_tag_probe(ucp_worker_t *worker, ucp_tag_t tag,
+                                              ucp_tag_t tag_mask, int remove,
+                                              ucp_tag_recv_info_t *info)
 {
     UCP_WORKER_GUARD(worker);
     ucp_desc_t *desc = ucp_tag_find_unexpected(&worker->tags, tag, tag_mask);
@@ -392,6 +423,22 @@ ucp_tag_message_h ucp_tag_probe_nb(ucp_worker_h worker, ucp_tag_t tag, ucp_tag_t
         }
     }
     return desc;
+}
+
+ucp_tag_message_h ucp_tag_probe_nb(ucp_worker_h worker, ucp_tag_t tag, ucp_tag_t tag_mask,
+                                   int remove, ucp_tag_recv_info_t *info)
+{
+    if (ucs_likely(!worker->is_locking)) {
+        ucp_desc_t *desc = ucp_tag_match_oldest(&worker->tags, tag, tag_mask);
+        if (desc != NULL && !remove) {
+            *info = (ucp_tag_recv_info_t){desc->tag, desc->length};
+            return desc;
+        }
+        if (ucs_list_is_empty(&worker->tags.unexpected)) {
+            return NULL;
+        }
+    }
+    return ucp_tag_probe(worker, tag, tag_mask, remove, info);
 }
 
 static ucs_status_ptr_t ucp_tag_receive_probed(ucp_worker_t *worker, void *buffer, size_t count,

@@ -258,7 +258,11 @@ UCS_INLINE void uct_shm_rx_fetch_ahead(const uct_shm_lane_t *lane)
     uint64_t word = uct_shm_record_peek(lane);
     size_t size   = sizeof(word) + ((uint32_t)word >> 8);
 
-    ucs_prefetch_to_write(lane->tx.place);
+    if (size <= UCT_SHM_LINE && ucs_shared_lines_are_slow() && lane->tx.place < lane->tx.limit) {
+        uct_shm_take_lines(lane->tx.place, UCT_SHM_LINE);
+    } else {
+        ucs_prefetch_to_write(lane->tx.place);
+    }
     if (size > UCT_SHM_LINE && size < UCT_SHM_LONG_MESSAGE && lane->tx.place != NULL) {
         for (size_t offset = UCT_SHM_LINE; offset < size; offset += UCT_SHM_LINE) {
             __builtin_prefetch(lane->rx.place + offset);
