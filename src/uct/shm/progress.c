@@ -258,7 +258,10 @@ UCS_INLINE void uct_shm_rx_fetch_ahead(const uct_shm_lane_t *lane)
     uint64_t word = uct_shm_record_peek(lane);
     size_t size   = sizeof(word) + ((uint32_t)word >> 8);
 
-    if (size <= UCT_SHM_LINE && ucs_shared_lines_are_slow() && lane->tx.place < lane->tx.limit) {
+    /* A store in place of the prefetch backfires if the peer polls the line back before the answer.
+     */
+    if (ucs_shared_lines_are_slow() && size <= UCT_SHM_LINE && lane->tx.place < lane->tx.limit &&
+        (lane->super.iface->worker->answered_ids >> word % 64 & 1)) {
         uct_shm_take_lines(lane->tx.place, UCT_SHM_LINE);
     } else {
         ucs_prefetch_to_write(lane->tx.place);
