@@ -13,17 +13,21 @@ static void uct_shm_lane_fail(uct_shm_lane_t *lane, ucs_status_t status)
     lane->super.iface->worker->upcalls->failed(&lane->super, status);
 }
 
-/* Gives the sender back what has been read. In a stream it has no time to warm those lines, and
- * writes them faster if it has lost them altogether. Before an answer, that would only delay it. */
+/* Gives the sender back what has been read. Unless it waits for an answer of the same order, it has
+ * no time to warm those lines, and writes them faster if it has lost them altogether. */
 UCS_INLINE void uct_shm_rx_release(uct_shm_lane_t *lane, bool is_batch)
 {
     ptrdiff_t offset = lane->rx.place - (char *)uct_shm_lane_iface(lane)->inbox;
 
-    if (ucs_shared_lines_are_slow() && (is_batch || lane->rx.answered == lane->tx.sequence)) {
-        uct_shm_take_lines(lane->rx.released, (size_t)(lane->rx.place - lane->rx.released));
+    if (ucs_shared_lines_are_slow()) {
+        size_t read = (size_t)(lane->rx.place - lane->rx.released);
+        size_t sent = (uintptr_t)lane->tx.place - (uintptr_t)lane->rx.answer;
+        if (is_batch || sent < read / 2) {
+            uct_shm_take_lines(lane->rx.released, read);
+        }
+        lane->rx.answer   = lane->tx.place;
+        lane->rx.released = lane->rx.place;
     }
-    lane->rx.answered = lane->tx.sequence;
-    lane->rx.released = lane->rx.place;
     __atomic_store_n(&lane->rx.slot->consumed, (uint32_t)offset, __ATOMIC_RELEASE);
 }
 
@@ -252,7 +256,7 @@ UCS_INLINE bool uct_shm_has_chores(const uct_shm_iface_t *iface)
 }
 
 /* A message is often answered by one as long. All lines of both can travel at once, while the
- * first is handled. A string copy does better without this. */
+ * first is handled. A string copy needs no such help, or on Zen 4 only while it is short. */
 UCS_INLINE void uct_shm_rx_fetch_ahead(const uct_shm_lane_t *lane)
 {
     uint64_t word = uct_shm_record_peek(lane);
@@ -270,6 +274,10 @@ UCS_INLINE void uct_shm_rx_fetch_ahead(const uct_shm_lane_t *lane)
         for (size_t offset = UCT_SHM_LINE; offset < size; offset += UCT_SHM_LINE) {
             __builtin_prefetch(lane->rx.place + offset);
             ucs_prefetch_to_write(lane->tx.place + offset);
+        }
+    } else if (ucs_shared_lines_are_slow() && size < 2 * UCT_SHM_LONG_MESSAGE) {
+        for (size_t offset = UCT_SHM_LINE; offset < size; offset += UCT_SHM_LINE) {
+            ucs_prefetch_to_write(lane->rx.place + offset);
         }
     }
 }

@@ -99,8 +99,8 @@ typedef struct {
         uint32_t sequence_at_tick;
         uct_shm_slot_t *slot; /* NULL until the peer's end is known */
         char *end;
-        char *released;    /* the lines from here to `place` have been read, and are still ours */
-        uint32_t answered; /* tx.sequence at the last release */
+        char *released;     /* the lines from here to `place` have been read, and are still ours */
+        const char *answer; /* tx.place at the last release */
         uct_shm_heat_t heat;
     } rx;
 
