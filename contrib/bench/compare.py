@@ -20,6 +20,7 @@ HERE = Path(__file__).resolve().parent
 NEAR_FLOOR = 1.1  # a row this close to its floor has met its target, whatever the peers do
 MOVED = 2  # a line's time changing by this factor spoils a round
 TRIES = 4
+NOISE = 1.15  # a size may cost this much more than the next larger one
 PML_UCX = "--mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any"
 HPCC_INPUT = "HPLinpack input HPL.out 8 1 1500 1 64 0 1 1 2 16.0 1 2 1 4 1 2 1 1 1 1 1 1 2 64 0 0 1 8 # 0 256 0 64"
 
@@ -130,6 +131,8 @@ class Bench:
         runs = [(name, command, row) for name, command in found.items()]
         if row.against:
             runs[1:] = [(f"ours-at-{row.against}", found["ours"], replace(row, size=row.against))]
+        if row.larger:
+            runs.append(("larger", found["ours"], replace(row, size=row.larger)))
         if row.floor:
             runs.append(("floor", ([self.build("gcc", "floor.c", "floor")], {}), replace(row, case=row.floor)))
         times: Times = {name: [] for name, _, _ in runs}
@@ -150,7 +153,7 @@ def ratio(above: list[float], below: list[float]) -> float:
 
 def report(row: Row, times: Times) -> tuple[float, bool]:
     """Prints the row. Returns our gain over its best peer (0: no result), and whether it is enough."""
-    peers = [costs for name, costs in times.items() if name not in ("ours", "floor")]
+    peers = [costs for name, costs in times.items() if name not in ("ours", "larger", "floor")]
     gain = min(ratio(peer, times["ours"]) for peer in peers) if "ours" in times and peers else 0
     line = f"{row.name:36} " + " ".join(f"{name}={statistics.median(costs):.1f}" for name, costs in times.items())
     if row.limit is not None:
@@ -163,6 +166,10 @@ def report(row: Row, times: Times) -> tuple[float, bool]:
         over_floor = ratio(times["ours"], times["floor"])
         is_met |= over_floor <= NEAR_FLOOR and gain >= 1
         line += f", {over_floor:.2f}x floor"
+    if row.larger:
+        over_larger = ratio(times["ours"], times["larger"]) if {"ours", "larger"} <= times.keys() else float("inf")
+        is_met &= over_larger <= NOISE
+        line += f", {over_larger:.2f}x the next size"
     print(line + ("" if is_met else " SHORT"), flush=True)
     return gain, is_met
 

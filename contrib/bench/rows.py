@@ -1,5 +1,6 @@
 """What the benchmark measures, and the target of each row."""
 from dataclasses import dataclass
+from itertools import zip_longest
 
 KIB, MIB = 1 << 10, 1 << 20
 LEVEL = 0.95  # no slower, within the noise
@@ -30,15 +31,18 @@ class Row:
     limit: float | None = None  # on our cost, in place of a target
     most_rounds: int = 1000
     against: int | None = None  # our own cost at this size takes the place of the peers
+    larger: int | None = None  # a size that must not cost us less
 
     @property
     def name(self) -> str:
         return f"{self.group}:{self.case}:{self.size}:"
 
 
-def sweep_sizes(*switches: int) -> list[int]:
+def sweep(group: str, most_rounds: int, *switches: int) -> list[Row]:
     """Powers of two, and the sizes on both sides of each change of protocol."""
-    return sorted({1 << power for power in range(27)} | {size + step for size in switches for step in (-1, 0)})
+    sizes = sorted({1 << power for power in range(27)} | {size + step for size in switches for step in (-1, 0)})
+    return [Row(group, "tag_lat", size, target=LEVEL, most_rounds=most_rounds, larger=larger)
+            for size, larger in zip_longest(sizes, sizes[1:])]
 
 
 ROWS = [
@@ -80,13 +84,12 @@ ROWS = [
 ]
 ROWS += [Row("use", f"tag_lat_{kind}", size, target=LEVEL)
          for kind in ("late", "iov", "generic") for size in (64, 4 * KIB, MIB)]
-ROWS += [Row("use", "tag_busy", size, target=LEVEL) for size in (64 * KIB, MIB)]
+ROWS += [Row("use", "tag_busy", size, target=LEVEL) for size in (4 * KIB, 16 * KIB, 64 * KIB, MIB)]
+ROWS += [Row("use", "tag_bw", size, target=LEVEL) for size in (KIB, 16 * KIB)]
 ROWS += [Row("multi", case, 8, target=LEVEL) for case in ("tag_lat", "tag_bw")]
 ROWS += [Row("crowded", "tag_lat", size, target=LEVEL) for size in (8, 64 * KIB, MIB)]
-ROWS += [Row("sweep", "tag_lat", size, target=LEVEL)
-         for size in sweep_sizes(49, 3 * KIB, 8 * KIB + 113, 9 * KIB, 32 * KIB, 256 * KIB)]
-ROWS += [Row("tcpsweep", "tag_lat", size, target=LEVEL, most_rounds=3)
-         for size in sweep_sizes(16 * KIB + 1, 256 * KIB)]
+ROWS += sweep("sweep", 1000, 49, 3 * KIB, 8 * KIB + 113, 9 * KIB, 32 * KIB, 256 * KIB)
+ROWS += sweep("tcpsweep", 3, 16 * KIB + 1, 256 * KIB)
 ROWS += [
     Row("scale", "job_mib", 64, limit=190, most_rounds=1),
     Row("scale", "descriptors", 64, limit=16, most_rounds=1),
