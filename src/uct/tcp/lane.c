@@ -174,13 +174,17 @@ static void uct_tcp_lane_greet(uct_tcp_lane_t *lane)
     uct_tcp_lane_update_events(lane);
 }
 
-/* Within a host no bytes are in flight, and a buffer that outgrows the cache only slows the copies.
- */
+/* Within a host no bytes are in flight. Pacing, as by BBR, only delays them, and a buffer that
+ * outgrows the cache only slows the copies. Every user may choose Reno. */
 static void uct_tcp_socket_tune_for_peer(const uct_tcp_domain_t *domain, int fd,
                                          const ucs_sockaddr_t *peer)
 {
-    if (domain->config.sndbuf == UCS_OPTION_AUTO && ucs_sockaddr_is_loopback(peer)) {
-        ucs_socket_set(fd, SOL_SOCKET, SO_SNDBUF, 256 * UCS_KIB);
+    if (!ucs_sockaddr_is_loopback(peer)) {
+        return;
+    }
+    setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, "reno", strlen("reno"));
+    if (domain->config.sndbuf == UCS_OPTION_AUTO) {
+        ucs_socket_set(fd, SOL_SOCKET, SO_SNDBUF, UCS_MIB);
     }
 }
 

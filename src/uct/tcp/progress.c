@@ -9,6 +9,7 @@
 #define UCT_TCP_HOT_STREAK  4  /* arrivals in a row that make a lane hot */
 #define UCT_TCP_EPOLL_EVERY 32 /* calls, beside a hot lane */
 #define UCT_TCP_IDLE_POLLS  4096
+#define UCT_TCP_LONG_REST   (64 * UCS_KIB) /* more than one packet brings */
 #define UCT_TCP_FIRST_TICK  (10 * UCS_USEC)
 #define UCT_TCP_LANES_TICK  (50 * UCS_USEC) /* the most that a quiet peer's message is delayed */
 #define UCT_TCP_LISTEN_TICK (500 * UCS_USEC)
@@ -124,6 +125,15 @@ static unsigned uct_tcp_serve_waiting(uct_tcp_iface_t *iface)
     return count;
 }
 
+/* A read that finds nothing still takes the socket's lock, which holds up a long frame's packets.
+ */
+static bool uct_tcp_may_skip_epoll(const uct_tcp_iface_t *iface)
+{
+    return iface->hot != NULL && iface->hot_streak == UCT_TCP_HOT_STREAK &&
+           iface->hot->rx.left < UCT_TCP_LONG_REST && iface->num_blocked == 0 &&
+           iface->round % UCT_TCP_EPOLL_EVERY != 0;
+}
+
 unsigned uct_tcp_progress(uct_poller_t *poller)
 {
     uct_tcp_iface_t *iface = (uct_tcp_iface_t *)poller;
@@ -133,8 +143,7 @@ unsigned uct_tcp_progress(uct_poller_t *poller)
     if (!ucs_list_is_empty(&iface->waiting)) {
         count += uct_tcp_serve_waiting(iface);
     }
-    if (iface->hot != NULL && iface->hot_streak == UCT_TCP_HOT_STREAK && iface->num_blocked == 0 &&
-        iface->round % UCT_TCP_EPOLL_EVERY != 0) {
+    if (uct_tcp_may_skip_epoll(iface)) {
         count += uct_tcp_lane_read(iface, iface->hot);
     } else {
         count += uct_tcp_poll_events(iface);
