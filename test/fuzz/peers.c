@@ -9,6 +9,7 @@
 #include <ucp/rma/mem.h>
 #include <uct/tcp/tcp.h>
 
+#include <errno.h>
 #include <unistd.h>
 
 #define MAX_INPUT 4096
@@ -243,7 +244,8 @@ static int dial(in_port_t port)
     struct sockaddr_in address = loopback(port);
     int fd                     = socket(AF_INET, SOCK_STREAM, 0);
 
-    REQUIRE(connect(fd, (struct sockaddr *)&address, sizeof(address)) == 0);
+    /* libFuzzer's watchdog timer interrupts blocking calls. */
+    REQUIRE(TEMP_FAILURE_RETRY(connect(fd, (struct sockaddr *)&address, sizeof(address))) == 0);
     return fd;
 }
 
@@ -320,7 +322,7 @@ void fuzz_client(uint8_t choice, const uint8_t *data, size_t size)
     REQUIRE(getsockname(server, (struct sockaddr *)&address, &length) == 0);
     REQUIRE(ucp_ep_create(worker, &params, &ep) == UCS_OK);
     ucp_tag_send_nbx(ep, buffers[0], 8, 0, &(ucp_request_param_t){0});
-    talk(accept(server, NULL, NULL), worker, choice, &answer, size);
+    talk((int)TEMP_FAILURE_RETRY(accept(server, NULL, NULL)), worker, choice, &answer, size);
     close(server);
     ucp_worker_destroy(worker);
 }
