@@ -200,7 +200,11 @@ ucs_status_t uct_shm_job_lead(uct_shm_lane_t *lane, bool is_put, const uct_rma_t
     if (!is_relayed) {
         uct_shm_job_share(lane);
     }
-    for (ucs_time_t limit = 0; !uct_shm_job_is_over(lane);) {
+    /* A chunk from main memory outlasts the usual patience, and once this call has returned, the
+     * copies that are queued behind it get no help. So a long job is worth a longer wait. */
+    ucs_time_t now   = may_relay ? ucs_time_now() : 0;
+    ucs_time_t limit = may_relay ? now + UCT_SHM_HELPER_PATIENCE + (now - start) / 2 : 0;
+    while (!uct_shm_job_is_over(lane)) {
         if (!uct_shm_is_patient(&limit)) {
             lane->cma.was_helped = false;
             lane->cma.comp       = comp;
