@@ -38,10 +38,10 @@ class Row:
         return f"{self.group}:{self.case}:{self.size}:"
 
 
-def sweep(group: str, most_rounds: int, *switches: int) -> list[Row]:
+def sweep(group: str, *switches: int) -> list[Row]:
     """Powers of two, and the sizes on both sides of each change of protocol."""
     sizes = sorted({1 << power for power in range(27)} | {size + step for size in switches for step in (-1, 0)})
-    return [Row(group, "tag_lat", size, target=LEVEL, most_rounds=most_rounds, larger=larger)
+    return [Row(group, "tag_lat", size, target=LEVEL, most_rounds=3, larger=larger)
             for size, larger in zip_longest(sizes, sizes[1:])]
 
 
@@ -88,8 +88,8 @@ ROWS += [Row("use", "tag_busy", size, target=LEVEL) for size in (4 * KIB, 16 * K
 ROWS += [Row("use", "tag_bw", size, target=LEVEL) for size in (KIB, 16 * KIB)]
 ROWS += [Row("multi", case, 8, target=LEVEL) for case in ("tag_lat", "tag_bw")]
 ROWS += [Row("crowded", "tag_lat", size, target=LEVEL) for size in (8, 64 * KIB, MIB)]
-ROWS += sweep("sweep", 1000, 49, 3 * KIB, 8 * KIB + 113, 9 * KIB, 32 * KIB, 256 * KIB)
-ROWS += sweep("tcpsweep", 3, 16 * KIB + 1, 256 * KIB)
+ROWS += sweep("sweep", 49, 3 * KIB, 8 * KIB + 113, 9 * KIB, 32 * KIB, 256 * KIB)
+ROWS += sweep("tcpsweep", 16 * KIB + 1, 256 * KIB)
 ROWS += [
     Row("scale", "job_mib", 64, limit=190, most_rounds=1),
     Row("scale", "descriptors", 64, limit=16, most_rounds=1),
