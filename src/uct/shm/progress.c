@@ -315,11 +315,6 @@ unsigned uct_shm_progress(uct_poller_t *poller)
     if (ucs_unlikely(uct_shm_has_chores(iface))) {
         return uct_shm_progress_chores(iface);
     }
-    if (ucs_unlikely(!ucs_list_is_empty(&iface->warming))) {
-        return uct_shm_tx_warm(iface);
-    }
-    if (ucs_shared_lines_are_slow()) {
-        ucs_cpu_relax(); /* leaves a line that the sender has taken with it a little longer */
-    }
-    return 0;
+    /* No pause: a program that polls between small pieces of work would pay for it each time. */
+    return ucs_likely(ucs_list_is_empty(&iface->warming)) ? 0 : uct_shm_tx_warm(iface);
 }
