@@ -255,9 +255,12 @@ UCS_INLINE bool uct_shm_has_chores(const uct_shm_iface_t *iface)
            !ucs_list_is_empty(&iface->waiting);
 }
 
+/* About one round trip. A program that polls between small pieces of work pays for each. */
+#define UCT_SHM_ROUND_TRIP_PAUSES 8
+
 /* A message is often answered by one as long. All lines of both can travel at once, while the
  * first is handled. A string copy needs no such help, or on Zen 4 only while it is short. */
-UCS_INLINE void uct_shm_rx_fetch_ahead(const uct_shm_lane_t *lane)
+UCS_INLINE void uct_shm_rx_fetch_ahead(uct_shm_iface_t *iface, const uct_shm_lane_t *lane)
 {
     uint64_t word = uct_shm_record_peek(lane);
     size_t size   = sizeof(word) + ((uint32_t)word >> 8);
@@ -267,6 +270,7 @@ UCS_INLINE void uct_shm_rx_fetch_ahead(const uct_shm_lane_t *lane)
     if (ucs_shared_lines_are_slow() && size <= UCT_SHM_LINE && lane->tx.place < lane->tx.limit &&
         (lane->super.iface->worker->answered_ids >> word % 64 & 1)) {
         uct_shm_take_lines(lane->tx.place, UCT_SHM_LINE);
+        iface->pauses = UCT_SHM_ROUND_TRIP_PAUSES;
     } else {
         ucs_prefetch_to_write(lane->tx.place);
     }
@@ -287,7 +291,7 @@ static UCS_NOINLINE unsigned uct_shm_progress_from(uct_shm_iface_t *iface, unsig
     uct_shm_lane_t *lane = iface->hot[first];
     const char *answer   = lane->tx.place;
 
-    uct_shm_rx_fetch_ahead(lane);
+    uct_shm_rx_fetch_ahead(iface, lane);
     unsigned count = uct_shm_rx_drain(lane);
     /* A peer that is near has polled the answer's first line back by now. */
     if (lane->tx.place == answer) {
@@ -315,6 +319,12 @@ unsigned uct_shm_progress(uct_poller_t *poller)
     if (ucs_unlikely(uct_shm_has_chores(iface))) {
         return uct_shm_progress_chores(iface);
     }
-    /* No pause: a program that polls between small pieces of work would pay for it each time. */
-    return ucs_likely(ucs_list_is_empty(&iface->warming)) ? 0 : uct_shm_tx_warm(iface);
+    if (ucs_unlikely(!ucs_list_is_empty(&iface->warming))) {
+        return uct_shm_tx_warm(iface);
+    }
+    if (iface->pauses != 0) {
+        iface->pauses--;
+        ucs_cpu_relax(); /* leaves a line that the sender has taken with it a little longer */
+    }
+    return 0;
 }

@@ -144,6 +144,7 @@ typedef struct {
     uct_shm_inbox_t *inbox;
     ucs_list_t waiting; /* lanes that need a look in every progress call */
     ucs_list_t warming; /* lanes whose next lines are to be taken back when there is time */
+    unsigned pauses;    /* idle polls that are still to pause */
     unsigned num_hot;
     uct_shm_lane_t *hot[UCT_SHM_MAX_HOT];
 
