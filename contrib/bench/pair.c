@@ -79,6 +79,16 @@ static void tag_lat(void)
     (rank ? tag_send : tag_recv)();
 }
 
+/* Both ends send at once, as in a barrier or a halo exchange. */
+static void tag_swap(void)
+{
+    round_no++;
+    void *request = ucp_tag_recv_nbx(worker, recv_buffer, count, DATA_TAG, UINT64_MAX, &typed);
+    tag_send();
+    finish(worker, request);
+    check_stamp(dst, size, round_no);
+}
+
 /* As an application does: the sender has just written every line, and the receiver reads them. */
 static void tag_lat_used(void)
 {
@@ -328,6 +338,7 @@ int main(int argc, char **argv)
                  {"tag_lat_late", NULL, tag_lat_late, 2, 0},
                  {"tag_lat_iov", use_iov, tag_lat, 2, 0},
                  {"tag_lat_generic", use_generic, tag_lat, 2, 0},
+                 {"tag_swap", NULL, tag_swap, 1, 0},
                  {"tag_busy", NULL, tag_busy, 1, 0},
                  {"tag_bw", NULL, tag_bw, WINDOW, 0},
                  {"tag_lat_wild", post_idle_receives, tag_lat, 2, 0},

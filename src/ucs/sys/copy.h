@@ -41,6 +41,16 @@ UCS_INLINE bool ucs_shared_lines_are_slow(void)
 #endif
 }
 
+/* Whether reading a line that another core has just written takes it from that core altogether. */
+UCS_INLINE bool ucs_reads_take_lines(void)
+{
+#ifdef __x86_64__
+    return __builtin_cpu_is("amd");
+#else
+    return false;
+#endif
+}
+
 /* Copies `width` to twice `width` bytes as two pieces that may overlap. */
 UCS_INLINE void ucs_copy_ends(void *dest, const void *source, size_t length, size_t width)
 {

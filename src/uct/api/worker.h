@@ -53,8 +53,6 @@ struct uct_worker {
     uct_poller_t *pollers[UCT_MAX_POLLERS];
 
     uct_handler_t handlers[UCT_MESSAGE_IDS];
-    uint64_t
-        answered_ids; /* a hint: a bit for each kind of message that a send often follows at once */
     const uct_upcalls_t *upcalls;
     uint64_t id;
     uint64_t secret;

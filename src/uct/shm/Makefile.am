@@ -15,6 +15,8 @@ libuct_la_SOURCES += \
     src/uct/shm/send.c \
     src/uct/shm/shm.c \
     src/uct/shm/shm.h \
+    src/uct/shm/shuttle.c \
+    src/uct/shm/shuttle.h \
     src/uct/shm/timer.c \
     src/uct/shm/trial.c \
     src/uct/shm/wake.c

@@ -11,10 +11,10 @@
 #include <ucs/datastruct/hash.h>
 #include <ucs/time/clock.h>
 
-#define UCT_SHM_VERSION     1
+#define UCT_SHM_VERSION     2
 #define UCT_SHM_SLOTS       4096
 #define UCT_SHM_SLOT_SIZE   (16 * UCS_KIB)
-#define UCT_SHM_SLOT_HEADER 384
+#define UCT_SHM_SLOT_HEADER 512
 #define UCT_SHM_LARGE_RINGS 32
 #define UCT_SHM_LARGE_SIZE  (256 * UCS_KIB)
 #define UCT_SHM_LINE        64 /* records start at multiples of this */
@@ -69,6 +69,10 @@ typedef struct {
     uint8_t iface_index;
     uint8_t large_ring; /* its index + 1, once claimed */
     uint32_t ready;     /* the fields above are valid */
+    uint64_t reader;    /* the serial of the receiver's lane, once there is one */
+    uint32_t shuttle_claimed;
+
+    uint64_t shuttle[UCT_SHM_LINE / sizeof(uint64_t)] UCS_ALIGNED(128);
 
     uint32_t notify UCS_ALIGNED(128);
     uint32_t sender_closed;

@@ -1,5 +1,5 @@
 /* The life of a lane: a slot in the peer's inbox, joined with the peer's slot in ours. */
-#include "shm.h"
+#include "shuttle.h"
 
 #include <ucs/debug/log.h>
 
@@ -24,7 +24,10 @@ static void uct_shm_lane_announce(uct_shm_lane_t *lane, unsigned index, uint64_t
     slot->notify        = UCT_SHM_NOTIFY_BELL;
     slot->sender_closed = slot->receiver_closed = slot->wants_room = 0;
     __atomic_store_n(&slot->receiver_copying, 0, __ATOMIC_RELAXED);
-    slot->job = (uct_shm_job_t){0};
+    slot->job             = (uct_shm_job_t){0};
+    slot->reader          = 0;
+    slot->shuttle_claimed = 0;
+    slot->shuttle[0]      = 0;
     uct_shm_tx_init(lane, slot);
     __atomic_store_n(&slot->ready, 1, __ATOMIC_RELEASE);
     uct_shm_inbox_ring_bell(lane->peer->inbox, index);
@@ -192,6 +195,7 @@ uct_shm_lane_t *uct_shm_lane_accept(uct_shm_iface_t *iface, unsigned index)
     lane->rx.released     = slot->ring;
     lane->rx.end          = slot->ring + sizeof(slot->ring);
     lane->rx.sequence     = 1;
+    uct_shm_shuttles_join(lane);
     if (lane->failure == UCS_ERR_UNREACHABLE) {
         lane->failure = UCS_ERR_CONNECTION_RESET;
     }
@@ -207,6 +211,7 @@ void uct_shm_lane_break(uct_shm_lane_t *lane, ucs_status_t status)
         lane->failure = status;
     }
     lane->tx.limit = lane->tx.place;
+    lane->held[0] = lane->held[1] = NULL;
     uct_shm_lane_wait(lane);
 }
 
@@ -245,6 +250,7 @@ void uct_shm_lane_free(uct_shm_lane_t *lane)
     uct_shm_iface_t *iface = uct_shm_lane_iface(lane);
 
     uct_shm_lane_cool(lane);
+    iface->asked = NULL;
     if (lane->rx.slot != NULL) {
         unsigned index        = (unsigned)(lane->rx.slot - iface->inbox->slots);
         iface->readers[index] = NULL;

@@ -1,10 +1,11 @@
 /* Reading rings: those that are polled, those whose bell has rung, and lanes that wait. */
-#include "shm.h"
+#include "shuttle.h"
 
 #include <ucs/debug/log.h>
-#include <ucs/sys/copy.h>
 
 #define UCT_SHM_BATCH 32 /* records of one lane in one progress call */
+
+#define UCT_SHM_ANSWER_PAUSES 2 /* 40 ns on the CPUs that need them */
 
 static void uct_shm_lane_fail(uct_shm_lane_t *lane, ucs_status_t status)
 {
@@ -82,13 +83,17 @@ static bool uct_shm_rx_obey(uct_shm_lane_t *lane, uint8_t id, size_t length)
     return id == UCT_SHM_RECORD_LONG && uct_shm_rx_long(lane, length);
 }
 
+static UCS_COLD void uct_shm_rx_reject(uct_shm_lane_t *lane)
+{
+    ucs_error("a peer on this host wrote a damaged record to shared memory: look for a stray write "
+              "in that process");
+    uct_shm_lane_fail(lane, UCS_ERR_IO_ERROR);
+}
+
 static UCS_NOINLINE void uct_shm_rx_special(uct_shm_lane_t *lane, uint8_t id, size_t length)
 {
     if (!uct_shm_rx_obey(lane, id, length)) {
-        ucs_error("a peer on this host wrote a damaged record (id %u, length %zu) to shared "
-                  "memory: look for a stray write in that process",
-                  id, length);
-        uct_shm_lane_fail(lane, UCS_ERR_IO_ERROR);
+        uct_shm_rx_reject(lane);
     }
 }
 
@@ -108,7 +113,14 @@ static unsigned uct_shm_rx_drain(uct_shm_lane_t *lane)
     for (; count < UCT_SHM_BATCH && !lane->stopped; count++) {
         uint64_t word = uct_shm_record_peek(lane);
         if (word >> 32 != lane->rx.sequence) {
-            break;
+            if (!uct_shm_shuttles_have_record(lane)) {
+                break;
+            }
+            /* If that record is ahead of its turn, the earlier ones show by now. */
+            if (!uct_shm_shuttles_deliver(lane) && !uct_shm_ring_has_record(lane)) {
+                uct_shm_rx_reject(lane);
+            }
+            continue;
         }
         char *record  = lane->rx.place;
         size_t length = (uint32_t)word >> 8;
@@ -255,25 +267,13 @@ UCS_INLINE bool uct_shm_has_chores(const uct_shm_iface_t *iface)
            !ucs_list_is_empty(&iface->waiting);
 }
 
-/* About one round trip. A program that polls between small pieces of work pays for each. */
-#define UCT_SHM_ROUND_TRIP_PAUSES 8
-
 /* A message is often answered by one as long. All lines of both can travel at once, while the
  * first is handled. A string copy needs no such help, or on Zen 4 only while it is short. */
-UCS_INLINE void uct_shm_rx_fetch_ahead(uct_shm_iface_t *iface, const uct_shm_lane_t *lane)
+UCS_INLINE void uct_shm_rx_fetch_ahead(const uct_shm_lane_t *lane)
 {
-    uint64_t word = uct_shm_record_peek(lane);
-    size_t size   = sizeof(word) + ((uint32_t)word >> 8);
+    size_t size = sizeof(uint64_t) + ((uint32_t)uct_shm_record_peek(lane) >> 8);
 
-    /* A store in place of the prefetch backfires if the peer polls the line back before the answer.
-     */
-    if (ucs_shared_lines_are_slow() && size <= UCT_SHM_LINE && lane->tx.place < lane->tx.limit &&
-        (lane->super.iface->worker->answered_ids >> word % 64 & 1)) {
-        uct_shm_take_lines(lane->tx.place, UCT_SHM_LINE);
-        iface->pauses = UCT_SHM_ROUND_TRIP_PAUSES;
-    } else {
-        ucs_prefetch_to_write(lane->tx.place);
-    }
+    ucs_prefetch_to_write(lane->tx.place);
     if (size > UCT_SHM_LINE && size < UCT_SHM_LONG_MESSAGE && lane->tx.place != NULL) {
         for (size_t offset = UCT_SHM_LINE; offset < size; offset += UCT_SHM_LINE) {
             __builtin_prefetch(lane->rx.place + offset);
@@ -286,19 +286,11 @@ UCS_INLINE void uct_shm_rx_fetch_ahead(uct_shm_iface_t *iface, const uct_shm_lan
     }
 }
 
-static UCS_NOINLINE unsigned uct_shm_progress_from(uct_shm_iface_t *iface, unsigned first)
+/* The rest of a progress call that has handled `count` events. */
+static UCS_NOINLINE unsigned uct_shm_progress_from(uct_shm_iface_t *iface, unsigned first,
+                                                   unsigned count)
 {
-    uct_shm_lane_t *lane = iface->hot[first];
-    const char *answer   = lane->tx.place;
-
-    uct_shm_rx_fetch_ahead(iface, lane);
-    unsigned count = uct_shm_rx_drain(lane);
-    /* A peer that is near has polled the answer's first line back by now. */
-    if (lane->tx.place == answer) {
-        ucs_prefetch_to_write(answer);
-    }
-
-    for (unsigned i = first + 1; i < iface->num_hot; i++) {
+    for (unsigned i = first; i < iface->num_hot; i++) {
         if (uct_shm_lane_has_record(iface->hot[i])) {
             count += uct_shm_rx_drain(iface->hot[i]);
         }
@@ -306,25 +298,70 @@ static UCS_NOINLINE unsigned uct_shm_progress_from(uct_shm_iface_t *iface, unsig
     return ucs_unlikely(uct_shm_has_chores(iface)) ? count + uct_shm_progress_chores(iface) : count;
 }
 
+static UCS_NOINLINE unsigned uct_shm_progress_ring(uct_shm_iface_t *iface, unsigned index)
+{
+    uct_shm_lane_t *lane = iface->hot[index];
+    const char *answer   = lane->tx.place;
+
+    uct_shm_rx_fetch_ahead(lane);
+    unsigned count = uct_shm_rx_drain(lane);
+    /* A peer that is near has polled the answer's first line back by now. */
+    if (lane->tx.place == answer) {
+        ucs_prefetch_to_write(answer);
+    }
+    return uct_shm_progress_from(iface, index + 1, count);
+}
+
+static UCS_NOINLINE unsigned uct_shm_progress_shuttle(uct_shm_iface_t *iface, uct_shm_lane_t *lane,
+                                                      uct_shm_shuttle_t *shuttle)
+{
+    if (ucs_unlikely(lane->stopped || !uct_shm_shuttle_deliver(lane, shuttle))) {
+        return uct_shm_progress_from(iface, 0, 0);
+    }
+    return iface->num_hot > 1 || uct_shm_ring_has_record(lane) || uct_shm_has_chores(iface)
+               ? uct_shm_progress_from(iface, 0, 1)
+               : 1;
+}
+
+/* A look at a shuttle that the peer has only just read would take the line back before the answer
+ * is in it. So the first poll waits about as long as an answer takes, unless two messages cross. */
+UCS_INLINE bool uct_shm_hold_off(const uct_shm_lane_t *lane)
+{
+    for (unsigned i = 0; i < UCT_SHM_ANSWER_PAUSES; i++) {
+        if (uct_shm_shuttle_has_record(lane->crossing)) {
+            return false;
+        }
+        ucs_cpu_relax();
+    }
+    return true;
+}
+
 /* Only tail calls, so that an idle poll saves no registers. */
 unsigned uct_shm_progress(uct_poller_t *poller)
 {
     uct_shm_iface_t *iface = (uct_shm_iface_t *)poller;
+    uct_shm_lane_t *lane   = iface->asked;
 
+    if (lane != NULL) {
+        iface->asked = NULL;
+        if (!uct_shm_hold_off(lane)) {
+            return uct_shm_progress_shuttle(iface, lane, lane->crossing);
+        }
+    }
     for (unsigned i = 0; i < iface->num_hot; i++) {
-        if (uct_shm_lane_has_record(iface->hot[i])) {
-            return uct_shm_progress_from(iface, i);
+        lane = iface->hot[i];
+        if (uct_shm_ring_has_record(lane)) {
+            return uct_shm_progress_ring(iface, i);
+        }
+        if (uct_shm_shuttle_has_record(&lane->shuttles[0])) {
+            return uct_shm_progress_shuttle(iface, lane, &lane->shuttles[0]);
+        }
+        if (uct_shm_shuttle_has_record(&lane->shuttles[1])) {
+            return uct_shm_progress_shuttle(iface, lane, &lane->shuttles[1]);
         }
     }
     if (ucs_unlikely(uct_shm_has_chores(iface))) {
         return uct_shm_progress_chores(iface);
     }
-    if (ucs_unlikely(!ucs_list_is_empty(&iface->warming))) {
-        return uct_shm_tx_warm(iface);
-    }
-    if (iface->pauses != 0) {
-        iface->pauses--;
-        ucs_cpu_relax(); /* leaves a line that the sender has taken with it a little longer */
-    }
-    return 0;
+    return ucs_unlikely(!ucs_list_is_empty(&iface->warming)) ? uct_shm_tx_warm(iface) : 0;
 }

@@ -1,7 +1,5 @@
-/* Writing records into the peer's ring. */
-#include "shm.h"
-
-#include <ucs/sys/copy.h>
+/* Writing records into the peer's ring, or the shuttle. */
+#include "shuttle.h"
 
 /* A ring holds at least three messages, so that both ends can copy at once. */
 #define UCT_SHM_SMALL_MESSAGE (4 * UCS_KIB + 120)
@@ -30,7 +28,7 @@ static void uct_shm_tx_set_ring(uct_shm_lane_t *lane, char *start, size_t size, 
 UCS_INLINE void uct_shm_tx_defuse(char *next, uint32_t sequence)
 {
     if (ucs_unlikely(__atomic_load_n((uint64_t *)next, __ATOMIC_RELAXED) >> 32 == sequence)) {
-        __atomic_store_n((uint64_t *)next, (uint64_t)(sequence - 1) << 32, __ATOMIC_RELAXED);
+        __atomic_store_n((uint64_t *)next, (uint64_t)~sequence << 32, __ATOMIC_RELAXED);
     }
 }
 
@@ -56,24 +54,42 @@ static UCS_NOINLINE bool uct_shm_tx_notify(uct_shm_lane_t *lane)
     return true;
 }
 
-UCS_INLINE void uct_shm_tx_publish(uct_shm_lane_t *lane, uint8_t id, size_t length, char *next)
+/* Returns the word of a record that the one at `place` is to follow. */
+UCS_INLINE uint64_t uct_shm_tx_number(uct_shm_lane_t *lane, uint8_t id, size_t length)
 {
-    char *record  = lane->tx.place;
     uint64_t word = (uint64_t)lane->tx.sequence << 32 | length << 8 | id;
 
+    uct_shm_tx_defuse(lane->tx.place, ++lane->tx.sequence);
+    return word;
+}
+
+UCS_INLINE void uct_shm_tx_publish(uct_shm_lane_t *lane, uint8_t id, size_t length, char *next)
+{
+    char *record = lane->tx.place;
+
     lane->tx.place = next;
-    uct_shm_tx_defuse(next, ++lane->tx.sequence);
-    __atomic_store_n((uint64_t *)record, word, __ATOMIC_RELEASE);
+    __atomic_store_n((uint64_t *)record, uct_shm_tx_number(lane, id, length), __ATOMIC_RELEASE);
 }
 
 /* No fence stands between the record and the look at `notify`. The receiver makes up for that: it
  * goes on polling for a while after it has asked for the bell. */
-UCS_INLINE bool uct_shm_tx_commit(uct_shm_lane_t *lane, uint8_t id, size_t length)
+UCS_INLINE bool uct_shm_tx_tell(uct_shm_lane_t *lane)
 {
-    uct_shm_tx_publish(lane, id, length, lane->tx.place + uct_shm_record_size(length));
     __atomic_signal_fence(__ATOMIC_SEQ_CST);
     return ucs_likely(__atomic_load_n(&lane->tx.slot->notify, __ATOMIC_RELAXED) == 0) ||
            uct_shm_tx_notify(lane);
+}
+
+UCS_INLINE bool uct_shm_tx_commit(uct_shm_lane_t *lane, uint8_t id, size_t length)
+{
+    uct_shm_tx_publish(lane, id, length, lane->tx.place + uct_shm_record_size(length));
+    return uct_shm_tx_tell(lane);
+}
+
+UCS_INLINE bool uct_shm_tx_commit_shuttle(uct_shm_lane_t *lane, uint8_t id, size_t length)
+{
+    uct_shm_shuttle_publish(lane, uct_shm_tx_number(lane, id, length));
+    return uct_shm_tx_tell(lane);
 }
 
 static char *uct_shm_tx_reader(const uct_shm_lane_t *lane)
@@ -291,6 +307,12 @@ bool uct_shm_inject(uct_lane_t *base, uint8_t id, uint64_t header, const void *p
     uct_shm_lane_t *lane = (uct_shm_lane_t *)base;
     uint64_t *record     = (uint64_t *)lane->tx.place;
 
+    if (length <= UCT_SHM_FIRST_LINE && lane->held[0] != NULL) {
+        record = lane->held[0]->line;
+        ucs_copy_short(record + 2, payload, length);
+        record[1] = header;
+        return uct_shm_tx_commit_shuttle(lane, id, sizeof(header) + length);
+    }
     if (ucs_unlikely(length > UCT_SHM_FIRST_LINE || lane->tx.place >= lane->tx.limit)) {
         return uct_shm_inject_long(lane, id, header, payload, length);
     }
@@ -299,10 +321,9 @@ bool uct_shm_inject(uct_lane_t *base, uint8_t id, uint64_t header, const void *p
     return uct_shm_tx_commit(lane, id, sizeof(header) + length);
 }
 
-ucs_status_t uct_shm_send(uct_lane_t *base, const uct_message_t *message, uct_completion_t *comp)
+static UCS_NOINLINE ucs_status_t uct_shm_send_by_ring(uct_shm_lane_t *lane,
+                                                      const uct_message_t *message)
 {
-    uct_shm_lane_t *lane = (uct_shm_lane_t *)base;
-
     if (uct_shm_tx_write(lane, message)) {
         return UCS_OK;
     }
@@ -310,4 +331,19 @@ ucs_status_t uct_shm_send(uct_lane_t *base, const uct_message_t *message, uct_co
         ucs_max(lane->tx.wanted, (uint32_t)uct_shm_record_size(uct_shm_tx_most_needed(message)));
     uct_shm_lane_wait(lane);
     return UCS_ERR_NO_RESOURCE;
+}
+
+ucs_status_t uct_shm_send(uct_lane_t *base, const uct_message_t *message, uct_completion_t *comp)
+{
+    uct_shm_lane_t *lane = (uct_shm_lane_t *)base;
+    size_t length        = message->header_length + message->length;
+
+    if (length > UCT_SHM_SHUTTLE_BODY || message->pack != NULL || lane->held[0] == NULL) {
+        return uct_shm_send_by_ring(lane, message);
+    }
+    char *body = (char *)(lane->held[0]->line + 1);
+    ucs_copy_short(body, message->header, message->header_length);
+    ucs_copy_short(body + message->header_length, message->payload, message->length);
+    uct_shm_tx_commit_shuttle(lane, message->id, length);
+    return UCS_OK;
 }

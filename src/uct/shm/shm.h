@@ -76,6 +76,11 @@ typedef struct {
 } uct_shm_trial_t;
 
 typedef struct {
+    uint64_t *line; /* set with the lane's rx.slot */
+    uint64_t word;  /* the last that we wrote or read there */
+} uct_shm_shuttle_t;
+
+typedef struct {
     uct_lane_t super;
 
     struct {
@@ -103,6 +108,10 @@ typedef struct {
         const char *answer; /* tx.place at the last release */
         uct_shm_heat_t heat;
     } rx;
+
+    uct_shm_shuttle_t shuttles[2];
+    uct_shm_shuttle_t *held[2];  /* ours to write, the last that came first; then NULL */
+    uct_shm_shuttle_t *crossing; /* the other than the last that left */
 
     bool stopped; /* closing or failed: nothing more is delivered */
     bool closing;
@@ -142,9 +151,9 @@ typedef struct {
 typedef struct {
     uct_iface_t super;
     uct_shm_inbox_t *inbox;
-    ucs_list_t waiting; /* lanes that need a look in every progress call */
-    ucs_list_t warming; /* lanes whose next lines are to be taken back when there is time */
-    unsigned pauses;    /* idle polls that are still to pause */
+    ucs_list_t waiting;    /* lanes that need a look in every progress call */
+    ucs_list_t warming;    /* lanes whose next lines are to be taken back when there is time */
+    uct_shm_lane_t *asked; /* by shuttle, since the last poll */
     unsigned num_hot;
     uct_shm_lane_t *hot[UCT_SHM_MAX_HOT];
 
@@ -197,9 +206,25 @@ UCS_INLINE uint64_t uct_shm_record_peek(const uct_shm_lane_t *lane)
     return __atomic_load_n((uint64_t *)lane->rx.place, __ATOMIC_ACQUIRE);
 }
 
-UCS_INLINE bool uct_shm_lane_has_record(const uct_shm_lane_t *lane)
+UCS_INLINE bool uct_shm_ring_has_record(const uct_shm_lane_t *lane)
 {
     return uct_shm_record_peek(lane) >> 32 == lane->rx.sequence;
+}
+
+UCS_INLINE bool uct_shm_shuttle_has_record(const uct_shm_shuttle_t *shuttle)
+{
+    return __atomic_load_n(shuttle->line, __ATOMIC_ACQUIRE) != shuttle->word;
+}
+
+UCS_INLINE bool uct_shm_shuttles_have_record(const uct_shm_lane_t *lane)
+{
+    return uct_shm_shuttle_has_record(&lane->shuttles[0]) ||
+           uct_shm_shuttle_has_record(&lane->shuttles[1]);
+}
+
+UCS_INLINE bool uct_shm_lane_has_record(const uct_shm_lane_t *lane)
+{
+    return uct_shm_ring_has_record(lane) || uct_shm_shuttles_have_record(lane);
 }
 
 /* Takes lines whose contents are spent out of every other core's cache, the last first. It stores
