@@ -40,13 +40,13 @@ static void ucp_dump_tags(const ucp_tag_match_t *tags, FILE *stream)
     ucp_listing_t listing = {stream, 0};
 
     fprintf(stream, "#   posted receives: %zu\n", ucp_tag_count_posted(tags));
-    if (tags->first != NULL) {
-        ucp_dump_receive(&tags->first->node, &listing);
-    }
     for (unsigned i = 0; i < UCP_TAG_TABLES; i++) {
         ucs_hash_visit(&tags->tables[i].hash, ucp_dump_receive, &listing);
     }
     ucs_list_for_each(ucp_request_t, request, &tags->overflow, link) {
+        ucp_dump_receive(&request->node, &listing);
+    }
+    ucs_list_for_each(ucp_request_t, request, &tags->recent, link) {
         ucp_dump_receive(&request->node, &listing);
     }
     listing.count = 0;

@@ -20,6 +20,7 @@ void ucp_tag_match_init(ucp_tag_match_t *tags, uint64_t max_unexpected)
         ucs_hash_init(&tags->indexes[i].hash);
     }
     ucs_mpool_init(&tags->entries, sizeof(ucp_tag_entry_t));
+    ucs_list_init(&tags->recent);
     ucs_list_init(&tags->overflow);
     ucs_list_init(&tags->unexpected);
     tags->has_guessed_limit = max_unexpected == UCS_OPTION_AUTO;
@@ -69,23 +70,25 @@ void ucp_tag_match_cleanup(ucp_tag_match_t *tags, ucp_worker_t *worker)
     ucs_list_for_each(ucp_request_t, request, &tags->overflow, link) {
         ucp_tag_abandon_posted(&request->node, NULL);
     }
-    if (tags->first != NULL) {
-        ucp_tag_abandon_posted(&tags->first->node, NULL);
+    ucs_list_for_each(ucp_request_t, request, &tags->recent, link) {
+        ucp_tag_abandon_posted(&request->node, NULL);
     }
 }
 
-void ucp_tag_post_slow(ucp_tag_match_t *tags, ucp_request_t *request, ucp_tag_t tag)
+static void ucp_tag_hash_posted(ucp_tag_match_t *tags, ucp_request_t *request)
 {
+    ucp_tag_t tag  = request->info.sender_tag;
     unsigned queue = 0;
 
     while (queue < UCP_TAG_TABLES && tags->tables[queue].mask != request->tag_mask) {
         queue++;
     }
-    /* The first table is the fastest, so an idle one goes to whichever mask is in use now. */
+    /* An idle table goes to whichever mask is in use now. */
     if (queue == UCP_TAG_TABLES || !(tags->busy_tables & UCS_BIT(queue))) {
         queue = (unsigned)ucs_min((unsigned)__builtin_ctz(~tags->busy_tables), UCP_TAG_TABLES);
     }
-    request->queue = (uint8_t)queue;
+    request->queue    = (uint8_t)queue;
+    request->sequence = tags->sequence++;
     tags->busy_tables |= UCS_BIT(queue);
     if (queue == UCP_TAG_TABLES) {
         request->node.key = tag & request->tag_mask;
@@ -100,8 +103,8 @@ void ucp_tag_unpost(ucp_tag_match_t *tags, ucp_request_t *request)
 {
     bool is_empty;
 
-    if (request == tags->first) {
-        tags->first = NULL;
+    if (request->queue == UCP_TAG_RECENT) {
+        ucs_list_del(&request->link);
         return;
     }
     if (request->queue == UCP_TAG_TABLES) {
@@ -114,7 +117,7 @@ void ucp_tag_unpost(ucp_tag_match_t *tags, ucp_request_t *request)
     tags->busy_tables &= ~((unsigned)is_empty << request->queue);
 }
 
-ucp_request_t *ucp_tag_take_posted_slow(ucp_tag_match_t *tags, ucp_tag_t tag)
+static ucp_request_t *ucp_tag_take_hashed(ucp_tag_match_t *tags, ucp_tag_t tag)
 {
     ucp_request_t *oldest = NULL;
 
@@ -143,6 +146,21 @@ ucp_request_t *ucp_tag_take_posted_slow(ucp_tag_match_t *tags, ucp_tag_t tag)
     return oldest;
 }
 
+ucp_request_t *ucp_tag_take_posted(ucp_tag_match_t *tags, ucp_tag_t tag)
+{
+    ucp_request_t *request = tags->busy_tables == 0 ? NULL : ucp_tag_take_hashed(tags, tag);
+
+    while (request == NULL && !ucs_list_is_empty(&tags->recent)) {
+        ucp_request_t *oldest = ucs_list_first(&tags->recent, ucp_request_t, link);
+        ucs_list_del(&oldest->link);
+        if (((oldest->info.sender_tag ^ tag) & oldest->tag_mask) == 0) {
+            return oldest;
+        }
+        ucp_tag_hash_posted(tags, oldest);
+    }
+    return request;
+}
+
 static void ucp_tag_count_node(ucs_hash_node_t *node, void *count)
 {
     ++*(size_t *)count;
@@ -150,7 +168,7 @@ static void ucp_tag_count_node(ucs_hash_node_t *node, void *count)
 
 size_t ucp_tag_count_posted(const ucp_tag_match_t *tags)
 {
-    size_t count = ucs_list_length(&tags->overflow) + (tags->first != NULL);
+    size_t count = ucs_list_length(&tags->overflow) + ucs_list_length(&tags->recent);
 
     for (unsigned i = 0; i < UCP_TAG_TABLES; i++) {
         ucs_hash_visit(&tags->tables[i].hash, ucp_tag_count_node, &count);

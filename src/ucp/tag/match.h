@@ -1,5 +1,7 @@
 /* Tag matching. Posted receives are hashed per mask, and so are unexpected messages once a search
- * of them has been long. A match therefore costs the same with wildcards and with deep queues. */
+ * of them has been long. A match therefore costs the same with wildcards and with deep queues.
+ * Most messages come in the order of their receives, so a receive is hashed only once a message has
+ * passed it by. */
 #ifndef UCP_TAG_MATCH_H_
 #define UCP_TAG_MATCH_H_
 
@@ -7,7 +9,8 @@
 #include <ucs/datastruct/hash.h>
 #include <ucs/datastruct/mpool.h>
 
-#define UCP_TAG_TABLES  8 /* receives with further masks share a list */
+#define UCP_TAG_TABLES  8                    /* receives with further masks share a list */
+#define UCP_TAG_RECENT  (UCP_TAG_TABLES + 1) /* as a request's `queue` */
 #define UCP_TAG_INDEXES 4
 
 typedef struct {
@@ -16,8 +19,7 @@ typedef struct {
 } ucp_tag_table_t;
 
 typedef struct {
-    /* A receive that was posted when there was no other. It is the oldest, and in no table. */
-    struct ucp_request *first;
+    ucs_list_t recent;    /* receives that are newer than all in the tables, oldest first */
     unsigned busy_tables; /* a bit for each that has receives, then one for `overflow` */
     unsigned num_indexes;
     uint64_t sequence;
@@ -37,9 +39,9 @@ struct ucp_conn;
 void ucp_tag_match_init(ucp_tag_match_t *tags, uint64_t max_unexpected);
 void ucp_tag_match_cleanup(ucp_tag_match_t *tags, ucp_worker_h worker);
 
-/* The general cases of what recv.c does inline. */
-void ucp_tag_post_slow(ucp_tag_match_t *tags, struct ucp_request *request, ucp_tag_t tag);
-struct ucp_request *ucp_tag_take_posted_slow(ucp_tag_match_t *tags, ucp_tag_t tag);
+/* The oldest receive that matches, or NULL. */
+struct ucp_request *ucp_tag_take_posted(ucp_tag_match_t *tags, ucp_tag_t tag);
+
 void ucp_tag_unpost(ucp_tag_match_t *tags, struct ucp_request *request);
 size_t ucp_tag_count_posted(const ucp_tag_match_t *tags);
 

@@ -3,68 +3,15 @@
 #include <ucp/proto/eager.h>
 #include <ucp/proto/rndv.h>
 
-UCS_INLINE bool ucp_tag_matches_first(const ucp_tag_match_t *tags, ucp_tag_t tag)
-{
-    return tags->first != NULL &&
-           ((tags->first->info.sender_tag ^ tag) & tags->first->tag_mask) == 0;
-}
-
-UCS_INLINE ucp_request_t *ucp_tag_take_first(ucp_tag_match_t *tags)
-{
-    ucp_request_t *request = tags->first;
-
-    tags->first = NULL;
-    return request;
-}
-
-UCS_INLINE ucp_request_t *ucp_tag_take_hashed(ucp_tag_match_t *tags, ucp_tag_t tag)
-{
-    ucp_tag_table_t *table = &tags->tables[0];
-
-    if (ucs_unlikely(tags->busy_tables != 1)) {
-        return tags->busy_tables == 0 ? NULL : ucp_tag_take_posted_slow(tags, tag);
-    }
-    ucs_hash_node_t **slot = ucs_hash_slot(&table->hash, tag & table->mask);
-    ucs_hash_node_t *node  = *slot;
-    if (node == NULL) {
-        return NULL;
-    }
-    ucs_hash_remove_oldest(&table->hash, slot);
-    tags->busy_tables = table->hash.num_keys != 0;
-    return ucs_container_of(node, ucp_request_t, node);
-}
-
-UCS_INLINE ucp_request_t *ucp_tag_take_posted(ucp_tag_match_t *tags, ucp_tag_t tag)
-{
-    return ucp_tag_matches_first(tags, tag) ? ucp_tag_take_first(tags)
-                                            : ucp_tag_take_hashed(tags, tag);
-}
-
-static UCS_NOINLINE void *ucp_tag_post_hashed(ucp_tag_match_t *tags, ucp_request_t *request,
-                                              ucp_tag_t tag, ucp_tag_t mask)
-{
-    request->sequence = tags->sequence++;
-    if (ucs_unlikely(tags->tables[0].mask != mask)) {
-        ucp_tag_post_slow(tags, request, tag);
-    } else {
-        request->queue = 0;
-        tags->busy_tables |= 1;
-        ucs_hash_insert(&tags->tables[0].hash, &request->node, tag & mask);
-    }
-    return request + 1;
-}
-
 /* Returns the caller's handle. */
 UCS_INLINE void *ucp_tag_post(ucp_tag_match_t *tags, ucp_request_t *request, ucp_tag_t tag,
                               ucp_tag_t mask)
 {
     request->state           = UCP_STATE_POSTED;
+    request->queue           = UCP_TAG_RECENT;
     request->tag_mask        = mask;
     request->info.sender_tag = tag; /* what a cancel reports, too */
-    if (tags->busy_tables != 0 || tags->first != NULL) {
-        return ucp_tag_post_hashed(tags, request, tag, mask);
-    }
-    tags->first = request;
+    ucs_list_add_tail(&tags->recent, &request->link);
     return request + 1;
 }
 
@@ -162,10 +109,10 @@ UCS_INLINE void ucp_tag_deliver_whole(ucp_request_t *request, ucp_tag_t tag, con
     }
 }
 
-static UCS_NOINLINE void ucp_tag_match_hashed(ucp_conn_t *conn, ucp_tag_t tag, const void *payload,
-                                              size_t length)
+static UCS_NOINLINE void ucp_tag_match_any(ucp_conn_t *conn, ucp_tag_t tag, const void *payload,
+                                           size_t length)
 {
-    ucp_request_t *request = ucp_tag_take_hashed(&conn->worker->tags, tag);
+    ucp_request_t *request = ucp_tag_take_posted(&conn->worker->tags, tag);
 
     if (request == NULL) {
         ucp_tag_store_whole(conn, tag, payload, length);
@@ -178,11 +125,16 @@ UCS_INLINE void ucp_tag_match_whole(ucp_conn_t *conn, ucp_tag_t tag, const void 
                                     size_t length)
 {
     ucp_tag_match_t *tags = &conn->worker->tags;
+    ucp_request_t *oldest = ucs_list_first(&tags->recent, ucp_request_t, link);
 
-    if (ucp_tag_matches_first(tags, tag)) {
-        ucp_tag_deliver_whole(ucp_tag_take_first(tags), tag, payload, length);
+    if (tags->busy_tables == 0 && ucs_list_is_empty(&tags->recent)) {
+        ucp_tag_store_whole(conn, tag, payload, length);
+    } else if (tags->busy_tables == 0 &&
+               ((oldest->info.sender_tag ^ tag) & oldest->tag_mask) == 0) {
+        ucs_list_del(&oldest->link);
+        ucp_tag_deliver_whole(oldest, tag, payload, length);
     } else {
-        ucp_tag_match_hashed(conn, tag, payload, length);
+        ucp_tag_match_any(conn, tag, payload, length);
     }
 }
 
