@@ -41,8 +41,8 @@ static void am(void)
 static void put(void)
 {
     sent++;
-    finish(worker, ucp_put_nbx(ep, &sent, 8, (uintptr_t)window, rkey, &plain));
-    finish(worker, ucp_ep_flush_nbx(ep, &plain));
+    finish_between(worker, peer, ucp_put_nbx(ep, &sent, 8, (uintptr_t)window, rkey, &plain));
+    finish_between(worker, peer, ucp_ep_flush_nbx(ep, &plain));
     received = *window;
 }
 
@@ -55,16 +55,19 @@ static void fetch_add(void)
                                               .reply_buffer = &received};
 
     sent = *window;
-    finish(worker,
-           ucp_atomic_op_nbx(ep, UCP_ATOMIC_OP_ADD, &one, 1, (uintptr_t)window, rkey, &param));
+    finish_between(
+        worker, peer,
+        ucp_atomic_op_nbx(ep, UCP_ATOMIC_OP_ADD, &one, 1, (uintptr_t)window, rkey, &param));
 }
 
-static void expose_window(ucp_context_h context)
+static void expose_window(ucp_context_h context, void *heap)
 {
-    ucp_mem_map_params_t params = {.field_mask = UCP_MEM_MAP_PARAM_FIELD_LENGTH |
+    ucp_mem_map_params_t params = {.field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS |
+                                                 UCP_MEM_MAP_PARAM_FIELD_LENGTH |
                                                  UCP_MEM_MAP_PARAM_FIELD_FLAGS,
-                                   .length = 8,
-                                   .flags  = UCP_MEM_MAP_ALLOCATE};
+                                   .address = heap,
+                                   .length  = 8,
+                                   .flags   = heap != NULL ? 0 : UCP_MEM_MAP_ALLOCATE};
     ucp_mem_attr_t attr         = {.field_mask = UCP_MEM_ATTR_FIELD_ADDRESS};
     ucp_mem_h memh;
     void *packed;
@@ -85,10 +88,18 @@ __attribute__((noinline)) void counted(void (*step)(void), long repeats)
 
 int main(int argc, char **argv)
 {
+    static uint64_t heap;
     static const struct {
         const char *name;
         void (*step)(void);
-    } cases[] = {{"idle", idle}, {"tag", tag}, {"am", am}, {"put", put}, {"fetch_add", fetch_add}};
+        void *heap;
+    } cases[]                      = {{"idle", idle},
+                                      {"tag", tag},
+                                      {"am", am},
+                                      {"put", put},
+                                      {"fetch_add", fetch_add},
+                                      {"put_heap", put, &heap},
+                                      {"fetch_add_heap", fetch_add, &heap}};
     ucp_am_handler_param_t handler = {.field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID |
                                                     UCP_AM_HANDLER_PARAM_FIELD_CB,
                                       .id = 1,
@@ -104,7 +115,7 @@ int main(int argc, char **argv)
     peer   = open_worker(context);
     ep     = link_workers(worker, peer);
     REQUIRE(ucp_worker_set_am_recv_handler(peer, &handler) == UCS_OK);
-    expose_window(context);
+    expose_window(context, cases[which].heap);
     for (int i = 0; i < 1000; i++) {
         tag();
         cases[which].step();

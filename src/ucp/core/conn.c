@@ -183,15 +183,6 @@ void ucp_conn_dispatch(ucp_conn_t *conn)
     }
 }
 
-bool ucp_conn_try_send(ucp_conn_t *conn, uint8_t id, const void *header, size_t header_length,
-                       const void *payload, size_t length)
-{
-    return ucp_conn_can_send(conn) && ucs_list_is_empty(&conn->pending) &&
-           !(id == UCP_MSG_TAG && (conn->peer_flags & UCP_NOTICE_THROTTLE)) &&
-           length <= ucs_min(conn->lane->max_message, UCP_MAX_COPIED) - header_length &&
-           ucp_conn_send(conn, id, header, header_length, payload, length) == UCS_OK;
-}
-
 ucs_status_t ucp_request_send_done(ucp_request_t *request, ucs_status_t outcome)
 {
     ucp_wire_done_t done = {request->peer_id, outcome};
@@ -248,16 +239,6 @@ void ucp_request_bind(ucp_request_t *request, ucp_conn_t *conn)
     request->id          = 0;
     request->scratch     = NULL;
     request->num_lent = request->next_lane = request->offer_flags = request->num_keys = 0;
-}
-
-void ucp_conn_mark_dirty(ucp_conn_t *conn)
-{
-    if (!conn->is_dirty) {
-        conn->is_dirty     = true;
-        conn->clean_epoch  = conn->worker->fence_epoch;
-        conn->fence_writes = conn->writes_sent;
-        ucs_list_add_tail(&conn->worker->dirty, &conn->dirty_link);
-    }
 }
 
 static void ucp_request_run(ucp_request_t *request, ucs_list_t *queue, bool may_start)

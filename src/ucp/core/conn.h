@@ -160,8 +160,14 @@ UCS_INLINE ucs_status_t ucp_conn_send(ucp_conn_t *conn, uint8_t id, const void *
 
 /* The same for a caller's message with no request: only if it overtakes nothing, and the peer
  * has not asked us to keep such messages. */
-bool ucp_conn_try_send(ucp_conn_t *conn, uint8_t id, const void *header, size_t header_length,
-                       const void *payload, size_t length);
+UCS_INLINE bool ucp_conn_try_send(ucp_conn_t *conn, uint8_t id, const void *header,
+                                  size_t header_length, const void *payload, size_t length)
+{
+    return ucp_conn_can_send(conn) && ucs_list_is_empty(&conn->pending) &&
+           !(id == UCP_MSG_TAG && (conn->peer_flags & UCP_NOTICE_THROTTLE)) &&
+           length <= ucs_min(conn->lane->max_message, UCP_MAX_COPIED) - header_length &&
+           ucp_conn_send(conn, id, header, header_length, payload, length) == UCS_OK;
+}
 
 UCS_INLINE bool ucp_conn_inject(ucp_conn_t *conn, uint8_t id, uint64_t header, const void *payload,
                                 size_t length)
@@ -252,7 +258,15 @@ void ucp_request_take_back(ucp_request_t *request, const uct_lane_t *lane);
 /* Takes a bound request out of everything, and completes it with request->result. */
 void ucp_request_finish(ucp_request_t *request);
 
-void ucp_conn_mark_dirty(ucp_conn_t *conn);
+UCS_INLINE void ucp_conn_mark_dirty(ucp_conn_t *conn)
+{
+    if (!conn->is_dirty) {
+        conn->is_dirty     = true;
+        conn->clean_epoch  = conn->worker->fence_epoch;
+        conn->fence_writes = conn->writes_sent;
+        ucs_list_add_tail(&conn->worker->dirty, &conn->dirty_link);
+    }
+}
 
 UCS_INLINE bool ucp_conn_is_flushed(const ucp_conn_t *conn)
 {

@@ -83,10 +83,3 @@ size_t ucp_rndv_threshold(const ucp_worker_t *worker, const uct_iface_t *iface,
     }
     return ucs_max(iface->rndv_threshold, at_least == UCS_OPTION_AUTO ? 0 : at_least);
 }
-
-size_t ucp_zcopy_threshold(const ucp_worker_t *worker, const uct_iface_t *iface)
-{
-    uint64_t threshold = worker->context->config.zcopy_thresh;
-
-    return threshold == UCS_OPTION_AUTO ? iface->rma_threshold : threshold;
-}

@@ -22,6 +22,12 @@ void ucp_route_explain(const ucp_worker_t *worker, const ucp_address_body_t *add
 /* `address` may be NULL. Unless the user has set the threshold, it is `at_least` that. */
 size_t ucp_rndv_threshold(const ucp_worker_t *worker, const uct_iface_t *iface,
                           const ucp_address_body_t *address, size_t at_least);
-size_t ucp_zcopy_threshold(const ucp_worker_t *worker, const uct_iface_t *iface);
+
+UCS_INLINE size_t ucp_zcopy_threshold(const ucp_worker_t *worker, const uct_iface_t *iface)
+{
+    uint64_t threshold = worker->context->config.zcopy_thresh;
+
+    return threshold == UCS_OPTION_AUTO ? iface->rma_threshold : threshold;
+}
 
 #endif

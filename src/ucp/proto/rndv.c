@@ -283,11 +283,16 @@ static ucp_request_t *ucp_rndv_find_taker(const ucp_conn_t *conn, const ucp_wire
 
 static void ucp_rndv_end_if_full(ucp_request_t *request)
 {
-    if (ucp_data_left(&request->data) == 0) {
-        request->flags &= ~UCP_REQUEST_UNACKED;
-        ucp_request_drain(request, request->state,
-                          request->offer_flags & UCP_OFFER_STRIPED ? ucp_rndv_acknowledge
-                                                                   : ucp_request_finish);
+    if (ucp_data_left(&request->data) > 0) {
+        return;
+    }
+    request->flags &= ~UCP_REQUEST_UNACKED;
+    if (request->offer_flags & UCP_OFFER_STRIPED) {
+        ucp_request_drain(request, request->state, ucp_rndv_acknowledge);
+    } else if (request->comp.count == 0 && request->comp.status == UCS_OK) {
+        ucp_request_finish(request);
+    } else {
+        ucp_request_drain(request, request->state, ucp_request_finish);
     }
 }
 

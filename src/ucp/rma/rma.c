@@ -76,6 +76,12 @@ static ucs_status_t ucp_rma_send_put(ucp_request_t *request)
     return UCS_OK;
 }
 
+static void ucp_rma_await_reply(ucp_request_t *request)
+{
+    request->flags |= UCP_REQUEST_UNACKED;
+    ucp_request_wait(request, UCP_STATE_WAIT_REPLY);
+}
+
 static ucs_status_t ucp_rma_advance_by_message(ucp_request_t *request)
 {
     ucp_conn_t *conn = request->conn;
@@ -97,8 +103,7 @@ static ucs_status_t ucp_rma_advance_by_message(ucp_request_t *request)
         conn->writes_sent++;
         ucp_request_finish(request);
     } else if (status == UCS_OK) {
-        request->flags |= UCP_REQUEST_UNACKED;
-        ucp_request_wait(request, UCP_STATE_WAIT_REPLY);
+        ucp_rma_await_reply(request);
     }
     return status;
 }
@@ -302,24 +307,65 @@ static ucs_status_ptr_t ucp_rma_start(ucp_request_t *request, ucp_ep_t *ep, cons
     return ucp_request_return(request, mask);
 }
 
-/* A short write that overtakes nothing needs no request. */
-static bool ucp_rma_try_write(ucp_ep_t *ep, uint8_t id, const void *header, size_t header_length,
-                              const void *payload, size_t length)
+/* Sends an operation as one message, if that overtakes nothing. */
+UCS_INLINE bool ucp_rma_try_send(ucp_conn_t *conn, uint8_t id, const void *header,
+                                 size_t header_length, const void *payload, size_t length)
 {
-    ucp_conn_t *conn = ep->conn;
-
     if (!ucp_conn_can_send(conn)) {
         return false;
     }
     ucp_conn_mark_dirty(conn);
-    if (!ucp_fence_allows(conn, NULL, ep->worker->fence_epoch, true) ||
+    if (!ucp_fence_allows(conn, NULL, conn->worker->fence_epoch, true) ||
         !ucp_conn_try_send(conn, id, header, header_length, payload, length)) {
         return false;
     }
-    conn->writes_sent++;
     conn->counts[UCP_COUNT_RMA_MESSAGE]++;
-    ucp_worker_rouse(ep->worker);
+    ucp_worker_rouse(conn->worker);
     return true;
+}
+
+/* A short write needs no request. */
+UCS_INLINE bool ucp_rma_try_write(ucp_ep_t *ep, uint8_t id, const void *header,
+                                  size_t header_length, const void *payload, size_t length)
+{
+    if (!ucp_rma_try_send(ep->conn, id, header, header_length, payload, length)) {
+        return false;
+    }
+    ep->conn->writes_sent++;
+    return true;
+}
+
+/* A get or a fetch leaves first, and its request is filed while it travels. `question` is either
+ * message; they start alike. */
+UCS_INLINE bool ucp_rma_try_ask(ucp_request_t *request, ucp_conn_t *conn, uint8_t id,
+                                void *question, size_t length)
+{
+    ucs_idtable_t *ids  = &request->worker->request_ids;
+    uint64_t request_id = ucs_idtable_insert(ids, request);
+
+    if (request_id == 0) {
+        return false;
+    }
+    memcpy((char *)question + sizeof(ucp_wire_target_t), &request_id, sizeof(request_id));
+    if (!ucp_rma_try_send(conn, id, question, length, NULL, 0)) {
+        ucs_idtable_retire(ids, request_id);
+        return false;
+    }
+    ucp_request_bind(request, conn);
+    request->id = request_id;
+    ucs_list_add_tail(&conn->issued, &request->order);
+    ucp_rma_await_reply(request);
+    return true;
+}
+
+/* Whether the key allows these bytes, and messages are the way to move them. */
+UCS_INLINE bool ucp_rma_is_short(const ucp_ep_t *ep, const ucp_rkey_t *rkey, unsigned prot,
+                                 uint64_t address, size_t length)
+{
+    return rkey != NULL && rkey->local == NULL && (rkey->region.prot & prot) &&
+           ucs_range_contains(rkey->region.address, rkey->region.length, address, length) &&
+           ep->conn->lane != NULL &&
+           length < ucp_zcopy_threshold(ep->worker, ep->conn->lane->iface);
 }
 
 static UCS_NOINLINE ucs_status_ptr_t ucp_rma_transfer(
@@ -334,19 +380,24 @@ static UCS_NOINLINE ucs_status_ptr_t ucp_rma_transfer(
         ucs_error("a remote datatype is not supported: use one operation for each remote range");
         return ucp_param_result(param, UCS_ERR_UNSUPPORTED);
     }
-    if (kind == UCP_RMA_PUT && rkey != NULL && rkey->local == NULL &&
-        (rkey->region.prot & UCP_MEM_MAP_PROT_REMOTE_WRITE) &&
-        ucp_param_allows_shortcut(param, count, &length) &&
-        ucs_range_contains(rkey->region.address, rkey->region.length, address, length) &&
-        ep->conn->lane != NULL && length < ucp_zcopy_threshold(ep->worker, ep->conn->lane->iface) &&
+    if (kind == UCP_RMA_PUT && ucp_param_allows_shortcut(param, count, &length) &&
+        ucp_rma_is_short(ep, rkey, UCP_MEM_MAP_PROT_REMOTE_WRITE, address, length) &&
         ucp_rma_try_write(ep, UCP_MSG_PUT, &wire.target, sizeof(wire.target), buffer, length)) {
         return ucp_param_result(param, UCS_OK);
     }
     ucp_request_t *request =
         ucp_request_prepare(ep->worker, buffer, count, param, style, kind == UCP_RMA_PUT);
-    return UCS_PTR_IS_ERR(request)
-               ? request
-               : ucp_rma_start(request, ep, rkey, kind, &wire, param->op_attr_mask);
+    if (UCS_PTR_IS_ERR(request)) {
+        return request;
+    }
+    ucp_wire_get_t get = {wire.target, 0, request->data.length};
+    if (kind == UCP_RMA_GET && request->data.kind == UCP_DATA_CONTIG && get.length > 0 &&
+        !(param->op_attr_mask & UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) &&
+        ucp_rma_is_short(ep, rkey, UCP_MEM_MAP_PROT_REMOTE_READ, address, get.length) &&
+        ucp_rma_try_ask(request, ep->conn, UCP_MSG_GET, &get, sizeof(get))) {
+        return ucp_request_return(request, 0);
+    }
+    return ucp_rma_start(request, ep, rkey, kind, &wire, param->op_attr_mask);
 }
 
 UCS_INLINE ucs_status_ptr_t ucp_rma_transfer_inline(ucp_ep_t *ep, void *buffer, size_t count,
@@ -444,7 +495,8 @@ static UCS_NOINLINE ucs_status_ptr_t ucp_atomic_start(ucp_ep_t *ep,
         return ucp_param_result(param, status);
     }
     wire.target.token = rkey->region.token;
-    if (is_quiet && rkey->local == NULL && !ucp_atomic_is_for_device(ep, rkey, wire.size) &&
+    bool by_message   = rkey->local == NULL && !ucp_atomic_is_for_device(ep, rkey, wire.size);
+    if (is_quiet && by_message &&
         ucp_rma_try_write(ep, UCP_MSG_ATOMIC, &wire, sizeof(wire), NULL, 0)) {
         return ucp_param_result(param, UCS_OK);
     }
@@ -456,6 +508,10 @@ static UCS_NOINLINE ucs_status_ptr_t ucp_atomic_start(ucp_ep_t *ep,
     }
     ucp_data_init_bytes(&request->data, reply, reply != NULL ? wire.size : 0);
     uint32_t mask = param->op_attr_mask;
+    if (reply != NULL && by_message && !(mask & UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) &&
+        ucp_rma_try_ask(request, ep->conn, UCP_MSG_ATOMIC, &wire, sizeof(wire))) {
+        return ucp_request_return(request, 0);
+    }
     if (reply != NULL && ucp_atomic_should_wait(ep, rkey, mask)) {
         mask |= UCP_OP_ATTR_FLAG_NO_IMM_CMPL;
     }

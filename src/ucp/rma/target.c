@@ -5,13 +5,18 @@
 
 #include <ucp/proto/rndv.h>
 
-/* One notice acknowledges all the writes of a progress call. */
+/* One notice acknowledges all the writes of a progress call. Where a notice costs next to nothing,
+ * the first write has one of its own, since a flush may be waiting. */
 static void ucp_target_count_write(ucp_conn_t *conn, ucs_status_t status)
 {
     conn->writes_done++;
     conn->notice_due = true;
     if (status != UCS_OK) {
         conn->refused_write = status;
+    }
+    if (ucs_list_is_empty(&conn->needy_link) && ucp_conn_can_send(conn) &&
+        !conn->lane->iface->transport->is_network) {
+        ucp_conn_send_notice(conn);
     }
     ucp_conn_need_attention(conn);
 }
