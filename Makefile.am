@@ -25,8 +25,10 @@ ARFLAGS         = cr
 AM_CPPFLAGS = -D_GNU_SOURCE -include config.h -I$(top_srcdir)/src \
               -DUCS_SYSCONFDIR='"$(sysconfdir)"'
 ## GCC 12 can take an address that its own loop optimiser made for a null access, and drop the call.
+## Its pairing of neighbouring fields in vector registers only lengthens the fast paths.
 AM_CFLAGS   = -std=gnu11 -pthread -fvisibility=hidden -fno-plt -fno-semantic-interposition \
-              -fno-delete-null-pointer-checks $(WARNING_FLAGS) $(INSTRUMENT_FLAGS)
+              -fno-delete-null-pointer-checks -fno-tree-slp-vectorize \
+              $(WARNING_FLAGS) $(INSTRUMENT_FLAGS)
 AM_CXXFLAGS = -std=gnu++17 -pthread $(WARNING_FLAGS) $(INSTRUMENT_FLAGS) \
               $(GTEST_INCLUDES) -I$(top_srcdir)/test/gtest
 

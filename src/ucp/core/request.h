@@ -155,23 +155,25 @@ UCS_INLINE ucp_request_t *ucp_request_get(ucp_worker_t *worker, const ucp_reques
                                           ucp_request_style_t style)
 {
     uint32_t mask = param->op_attr_mask;
+    uint8_t flags = UCP_REQUEST_IN_CALL;
     ucp_request_t *request;
 
     if (mask & UCP_OP_ATTR_FIELD_REQUEST) {
         request         = ucp_request_of(param->request);
-        request->flags  = UCP_REQUEST_IN_CALL | UCP_REQUEST_EXTERNAL;
         request->worker = worker;
-    } else if (ucs_likely((request = ucs_mpool_get(&worker->requests)) != NULL)) {
-        request->flags = UCP_REQUEST_IN_CALL;
-    } else {
+        flags |= UCP_REQUEST_EXTERNAL;
+    } else if (ucs_unlikely((request = ucs_mpool_get(&worker->requests)) == NULL)) {
         return NULL;
     }
-    request->style         = style;
-    request->state         = UCP_STATE_NONE;
-    request->result        = UCS_OK;
-    request->status        = UCS_INPROGRESS;
     request->callback.send = mask & UCP_OP_ATTR_FIELD_CALLBACK ? param->cb.send : NULL;
     request->user_data     = mask & UCP_OP_ATTR_FIELD_USER_DATA ? param->user_data : NULL;
+    request->flags         = flags;
+    request->style         = style;
+    request->state         = UCP_STATE_NONE;
+    request->queue         = UCP_TAG_RECENT;
+    request->send_flags    = 0;
+    request->result        = UCS_OK;
+    request->status        = UCS_INPROGRESS;
     return request;
 }
 

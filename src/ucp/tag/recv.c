@@ -8,7 +8,6 @@ UCS_INLINE void *ucp_tag_post(ucp_tag_match_t *tags, ucp_request_t *request, ucp
                               ucp_tag_t mask)
 {
     request->state           = UCP_STATE_POSTED;
-    request->queue           = UCP_TAG_RECENT;
     request->tag_mask        = mask;
     request->info.sender_tag = tag; /* what a cancel reports, too */
     ucs_list_add_tail(&tags->recent, &request->link);
@@ -102,7 +101,7 @@ UCS_INLINE void ucp_tag_deliver_whole(ucp_request_t *request, ucp_tag_t tag, con
         return;
     }
     ucs_copy_short(request->data.buffer, payload, length);
-    if (request->callback.send == NULL && !(request->flags & UCP_REQUEST_RELEASED)) {
+    if (ucs_likely(request->callback.send == NULL && !(request->flags & UCP_REQUEST_RELEASED))) {
         __atomic_store_n(&request->status, UCS_OK, __ATOMIC_RELEASE);
     } else {
         ucp_tag_publish(request);

@@ -75,6 +75,12 @@ static bool uct_shm_rx_obey(uct_shm_lane_t *lane, uint8_t id, size_t length)
     if (lane->rx.place + uct_shm_record_size(length) >= lane->rx.end) {
         return false;
     }
+    if (id < UCT_MESSAGE_IDS) {
+        const char *body = lane->rx.place + sizeof(uint64_t);
+        lane->rx.place += uct_shm_record_size(length);
+        lane->super.iface->worker->handlers[id](&lane->super, body, length);
+        return true;
+    }
     if (id == UCT_SHM_RECORD_HELP) {
         lane->rx.place += UCT_SHM_LINE;
         uct_shm_job_help(lane);
@@ -90,7 +96,7 @@ static UCS_COLD void uct_shm_rx_reject(uct_shm_lane_t *lane)
     uct_shm_lane_fail(lane, UCS_ERR_IO_ERROR);
 }
 
-static UCS_NOINLINE void uct_shm_rx_special(uct_shm_lane_t *lane, uint8_t id, size_t length)
+static UCS_NOINLINE void uct_shm_rx_other(uct_shm_lane_t *lane, uint8_t id, size_t length)
 {
     if (!uct_shm_rx_obey(lane, id, length)) {
         uct_shm_rx_reject(lane);
@@ -104,33 +110,43 @@ static UCS_NOINLINE void uct_shm_rx_offer_room(uct_shm_lane_t *lane)
     }
 }
 
+/* False if they have nothing. If a shuttle is ahead of its turn, the earlier records show by
+ * now. */
+UCS_INLINE bool uct_shm_rx_shuttles(uct_shm_lane_t *lane)
+{
+    if (!uct_shm_shuttles_have_record(lane)) {
+        return false;
+    }
+    if (!uct_shm_shuttles_deliver(lane) && !uct_shm_ring_has_record(lane)) {
+        uct_shm_rx_reject(lane);
+    }
+    return true;
+}
+
 static unsigned uct_shm_rx_drain(uct_shm_lane_t *lane)
 {
-    uct_shm_iface_t *iface        = uct_shm_lane_iface(lane);
-    const uct_handler_t *handlers = iface->super.worker->handlers;
+    const uct_handler_t *handlers = lane->super.iface->worker->handlers;
     unsigned count                = 0;
 
-    for (; count < UCT_SHM_BATCH && !lane->stopped; count++) {
+    for (; count < UCT_SHM_BATCH && ucs_likely(!lane->stopped); count++) {
+        char *record  = lane->rx.place;
         uint64_t word = uct_shm_record_peek(lane);
-        if (word >> 32 != lane->rx.sequence) {
-            if (!uct_shm_shuttles_have_record(lane)) {
+        size_t length = (uint32_t)word >> 8;
+        if (ucs_unlikely(word >> 32 != lane->rx.sequence)) {
+            if (!uct_shm_rx_shuttles(lane)) {
                 break;
-            }
-            /* If that record is ahead of its turn, the earlier ones show by now. */
-            if (!uct_shm_shuttles_deliver(lane) && !uct_shm_ring_has_record(lane)) {
-                uct_shm_rx_reject(lane);
             }
             continue;
         }
-        char *record  = lane->rx.place;
-        size_t length = (uint32_t)word >> 8;
-        char *next    = record + uct_shm_record_size(length);
         lane->rx.sequence++;
-        if (ucs_likely((uint8_t)word < UCT_MESSAGE_IDS && next < lane->rx.end)) {
-            lane->rx.place = next;
+        /* Here the next record's place does not depend on this one, so their lines travel at once.
+         */
+        if (ucs_likely(length <= UCT_SHM_SHUTTLE_BODY && (uint8_t)word < UCT_MESSAGE_IDS &&
+                       record + UCT_SHM_LINE < lane->rx.end)) {
+            lane->rx.place = record + UCT_SHM_LINE;
             handlers[(uint8_t)word](&lane->super, record + sizeof(word), length);
         } else {
-            uct_shm_rx_special(lane, (uint8_t)word, length);
+            uct_shm_rx_other(lane, (uint8_t)word, length);
         }
     }
     uct_shm_rx_release(lane, count > 1);

@@ -200,7 +200,7 @@ UCS_INLINE void uct_shm_tx_claim_lines(const uct_shm_lane_t *lane, size_t from, 
 /* On its first lap, a ring's lines are in nobody's cache, and its pages may never be needed. */
 UCS_INLINE void uct_shm_tx_note_burst(uct_shm_lane_t *lane, size_t size)
 {
-    if (size > UCT_SHM_LINE && lane->tx.carried != 0) {
+    if (!ucs_copy_waits_for_lines() && lane->tx.carried != 0) {
         lane->tx.burst += size;
         if (ucs_list_is_empty(&lane->tx.warm_link)) {
             ucs_list_add_tail(&uct_shm_lane_iface(lane)->warming, &lane->tx.warm_link);
@@ -208,7 +208,7 @@ UCS_INLINE void uct_shm_tx_note_burst(uct_shm_lane_t *lane, size_t size)
     }
 }
 
-/* Much of a long message's time is its sender's wait for lines that the receiver still shares. So
+/* Much of a burst's time is its sender's wait for lines that the receiver still shares. So
  * an idle worker takes back as many as its last burst needed. The nearest come last, since the
  * receiver's CPU reads ahead into them, and the very first is left to the receiver, which polls it.
  */
@@ -232,9 +232,8 @@ unsigned uct_shm_tx_warm(uct_shm_iface_t *iface)
 UCS_INLINE bool uct_shm_tx_commit_long(uct_shm_lane_t *lane, uint8_t id, size_t length)
 {
     uct_shm_tx_commit(lane, id, length);
-    if (!ucs_copy_waits_for_lines()) {
-        uct_shm_tx_note_burst(lane, uct_shm_record_size(length));
-    } else if (uct_shm_tx_fits(lane, length)) {
+    uct_shm_tx_note_burst(lane, uct_shm_record_size(length));
+    if (ucs_copy_waits_for_lines() && uct_shm_tx_fits(lane, length)) {
         uct_shm_tx_claim_lines(lane, 2 * (size_t)UCT_SHM_LINE, length);
     }
     return true;
@@ -316,8 +315,11 @@ bool uct_shm_inject(uct_lane_t *base, uint8_t id, uint64_t header, const void *p
     if (ucs_unlikely(length > UCT_SHM_FIRST_LINE || lane->tx.place >= lane->tx.limit)) {
         return uct_shm_inject_long(lane, id, header, payload, length);
     }
+    /* With no shuttle at hand, this is one of a burst. */
+    ucs_prefetch_to_write(lane->tx.place + 2 * (size_t)UCT_SHM_LINE);
     ucs_copy_short(record + 2, payload, length);
     record[1] = header;
+    uct_shm_tx_note_burst(lane, UCT_SHM_LINE);
     return uct_shm_tx_commit(lane, id, sizeof(header) + length);
 }
 
