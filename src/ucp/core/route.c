@@ -68,16 +68,23 @@ void ucp_route_explain(const ucp_worker_t *worker, const ucp_address_body_t *add
     }
 }
 
-size_t ucp_rndv_threshold(const ucp_worker_t *worker, const uct_iface_t *iface,
-                          const ucp_address_body_t *address, size_t at_least)
+uint64_t ucp_rndv_setting(const ucp_worker_t *worker, const uct_iface_t *iface,
+                          const ucp_address_body_t *address)
 {
     const ucs_option_keyed_size_t *setting = &worker->context->config.rndv_thresh;
-    uint64_t threshold                     = setting->inter;
 
     if (setting->intra != setting->inter &&
         (!iface->transport->is_network || (address != NULL && address->host_id == ucs_host_id()))) {
-        threshold = setting->intra;
+        return setting->intra;
     }
+    return setting->inter;
+}
+
+size_t ucp_rndv_threshold(const ucp_worker_t *worker, const uct_iface_t *iface,
+                          const ucp_address_body_t *address, size_t at_least)
+{
+    uint64_t threshold = ucp_rndv_setting(worker, iface, address);
+
     if (threshold != UCS_OPTION_AUTO) {
         return threshold;
     }

@@ -19,7 +19,11 @@ bool ucp_route_next(const ucp_worker_t *worker, const ucp_address_body_t *addres
 void ucp_route_explain(const ucp_worker_t *worker, const ucp_address_body_t *address,
                        const uct_iface_t *chosen, char *text, size_t size);
 
-/* `address` may be NULL. Unless the user has set the threshold, it is `at_least` that. */
+/* What UCX_RNDV_THRESH says for this peer. `address` may be NULL. */
+uint64_t ucp_rndv_setting(const ucp_worker_t *worker, const uct_iface_t *iface,
+                          const ucp_address_body_t *address);
+
+/* Unless the user has set the threshold, it is `at_least` that. */
 size_t ucp_rndv_threshold(const ucp_worker_t *worker, const uct_iface_t *iface,
                           const ucp_address_body_t *address, size_t at_least);
 

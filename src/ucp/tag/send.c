@@ -34,13 +34,24 @@ static ucs_status_t ucp_tag_advance_first(ucp_request_t *request)
     return ucp_eager_send_fragments(request, UCP_MSG_TAG_FIRST, &first, sizeof(first));
 }
 
+static bool ucp_tag_is_left_to_peer(const ucp_request_t *request)
+{
+    const ucp_conn_t *conn   = request->conn;
+    const uct_iface_t *iface = conn->lane->iface;
+
+    return iface->transport->prefers_get != NULL && !request->tag.is_blocking &&
+           ucp_data_is_flat(&request->data) &&
+           ucp_rndv_setting(conn->worker, iface, conn->ep->address) == UCS_OPTION_AUTO &&
+           iface->transport->prefers_get(conn->lane, request->data.length);
+}
+
 /* A caller that does nothing but wait gains nothing from leaving the copy to the peer. */
 static bool ucp_tag_is_long(const ucp_request_t *request)
 {
     const ucp_conn_t *conn = request->conn;
 
     if (request->data.length < conn->rndv_threshold) {
-        return false;
+        return ucp_tag_is_left_to_peer(request);
     }
     size_t blocking =
         request->tag.is_blocking ? conn->worker->context->config.rndv_blocking_thresh : 0;

@@ -264,6 +264,10 @@ struct uct_transport {
     ucs_status_t (*put)(uct_lane_t *lane, const uct_rma_t *rma, uct_completion_t *comp);
     ucs_status_t (*atomic)(uct_lane_t *lane, const uct_atomic_t *atomic, uct_completion_t *comp);
 
+    /* Asked before each send that is below the rendezvous threshold, and that its caller does not
+     * wait for: whether to let the peer get it all the same. */
+    bool (*prefers_get)(uct_lane_t *lane, size_t length);
+
     /* Lends a buffer to one lane's peer for a rendezvous; closing the lane ends that access. It is
      * taken back after the transfer, or at the latest inside `closed` or before iface_close. An
      * error breaks nothing. Without `lend`, the peer uses the plain address and key 0. */

@@ -17,6 +17,8 @@
 #define UCT_SHM_SLOT_HEADER 512
 #define UCT_SHM_LARGE_RINGS 32
 #define UCT_SHM_LARGE_SIZE  (256 * UCS_KIB)
+#define UCT_SHM_BLOCK_SIZE  (8 * UCS_KIB + 256)
+#define UCT_SHM_BLOCKS      (UCT_SHM_LARGE_SIZE / UCT_SHM_BLOCK_SIZE)
 #define UCT_SHM_LINE        64 /* records start at multiples of this */
 
 typedef struct {
@@ -110,6 +112,7 @@ typedef struct {
 
     uct_shm_slot_t slots[UCT_SHM_SLOTS] UCS_ALIGNED(4096);
     char large[UCT_SHM_LARGE_RINGS][UCT_SHM_LARGE_SIZE];
+    char blocks[UCT_SHM_LARGE_RINGS][UCT_SHM_LARGE_SIZE]; /* each set goes with a large ring */
 } uct_shm_inbox_t;
 
 /* An inbox as this process maps it: once, however many workers use it. */

@@ -212,6 +212,7 @@ void uct_shm_lane_break(uct_shm_lane_t *lane, ucs_status_t status)
     }
     lane->tx.limit = lane->tx.place;
     lane->held[0] = lane->held[1] = NULL;
+    lane->blocks.held             = 0;
     uct_shm_lane_wait(lane);
 }
 
@@ -221,6 +222,13 @@ void uct_shm_lane_stop(uct_shm_lane_t *lane)
         ucs_hash_remove(&uct_shm_lane_iface(lane)->unjoined, &lane->unjoined);
     }
     lane->stopped = true;
+}
+
+void uct_shm_lane_fail(uct_shm_lane_t *lane, ucs_status_t status)
+{
+    uct_shm_lane_break(lane, status);
+    uct_shm_lane_stop(lane);
+    lane->super.iface->worker->upcalls->failed(&lane->super, status);
 }
 
 void uct_shm_lane_close(uct_lane_t *base)

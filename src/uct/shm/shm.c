@@ -209,7 +209,7 @@ static ucs_status_t uct_shm_iface_open(uct_domain_t *domain, uct_worker_t *worke
     iface->super.address_length = sizeof(iface->address);
     /* Where lines cross slowly, one copy by the kernel is no slower than two of ours as soon as a
      * message takes several records. Elsewhere it needs the help of both cores. */
-    iface->super.rndv_threshold  = ucs_copy_waits_for_lines() ? 9 * UCS_KIB : UCT_SHM_MIN_JOB;
+    iface->super.rndv_threshold  = ucs_copy_waits_for_lines() ? UCT_SHM_MIN_GET : UCT_SHM_MIN_JOB;
     iface->super.max_eager_limit = ucs_copy_waits_for_lines() ? 0 : UCT_SHM_LARGE_SIZE;
     iface->super.rma_threshold   = 16 * UCS_KIB;
     iface->super.latency         = 100e-9;
@@ -304,6 +304,7 @@ const uct_transport_t uct_shm_transport = {
     .lane_close   = uct_shm_lane_close,
     .send         = uct_shm_send,
     .inject       = uct_shm_inject,
+    .prefers_get  = uct_shm_prefers_get,
     .get          = uct_shm_get,
     .put          = uct_shm_put,
     .mem_reg      = uct_shm_mem_reg,

@@ -15,6 +15,9 @@
 #define UCT_SHM_COOL_PERIOD   UCS_MSEC
 #define UCT_SHM_KNOWN_REGIONS 512
 
+/* Below this, a message is one record, and a system call for it never pays. */
+#define UCT_SHM_MIN_GET (9 * UCS_KIB)
+
 /* Half of the smallest shared copy must take much longer than a system call. */
 #define UCT_SHM_MIN_JOB (32 * UCS_KIB)
 
@@ -24,17 +27,27 @@
 /* By this size memcpy is a string copy, which is fastest between equal places in two lines. */
 #define UCT_SHM_LONG_MESSAGE (3 * UCS_KIB)
 
+#define UCT_SHM_LONG_EXTRA (sizeof(uct_shm_long_t) + UCT_SHM_LINE - 1)
+#define UCT_SHM_SHORT_BODY (UCT_SHM_LINE - sizeof(uint64_t)) /* of a record of one line */
+
 /* Record ids beyond those of messages. */
 enum {
     UCT_SHM_RECORD_JUMP = UCT_MESSAGE_IDS, /* go on at the line that the length field gives */
     UCT_SHM_RECORD_HELP,                   /* the slot has a job */
-    UCT_SHM_RECORD_LONG                    /* uct_shm_long_t, unused bytes, a message */
+    UCT_SHM_RECORD_LONG,                   /* uct_shm_long_t, unused bytes, a message */
+    UCT_SHM_RECORD_BLOCK                   /* uct_shm_block_t */
 };
 
 typedef struct {
     uint8_t id;
     uint8_t start; /* of the message, counted from here */
 } uct_shm_long_t;
+
+/* Names a block that holds the body of a long record. */
+typedef struct {
+    uint32_t index;
+    uint32_t length;
+} uct_shm_block_t;
 
 typedef struct {
     uct_domain_t super;
@@ -76,6 +89,16 @@ typedef struct {
 } uct_shm_trial_t;
 
 typedef struct {
+    ucs_time_t round_start;
+    ucs_time_t ring_span; /* of a round through the ring; 0 unless the receiver copies */
+    unsigned idle_polls;  /* the iface's, at the round's start */
+    uint16_t rounds_left;
+    uint16_t rest;
+    uint8_t sends;
+    uint8_t doubts;
+} uct_shm_offload_t;
+
+typedef struct {
     uint64_t *line; /* set with the lane's rx.slot */
     uint64_t word;  /* the last that we wrote or read there */
 } uct_shm_shuttle_t;
@@ -113,6 +136,11 @@ typedef struct {
     uct_shm_shuttle_t *held[2];  /* ours to write, the last that came first; then NULL */
     uct_shm_shuttle_t *crossing; /* the other than the last that left */
 
+    struct {
+        char *start;   /* NULL while the lane has none */
+        uint32_t held; /* a bit for each that is ours to write */
+    } blocks;
+
     bool stopped; /* closing or failed: nothing more is delivered */
     bool closing;
     bool peer_sleeps;
@@ -137,6 +165,7 @@ typedef struct {
         ucs_status_t status;
     } cma;
     uct_shm_trial_t trial;
+    uct_shm_offload_t offload;
 
     struct {
         uint32_t cost[2]; /* ns for a MiB of a recent transfer: without it, and with */
@@ -154,6 +183,7 @@ typedef struct {
     ucs_list_t waiting;    /* lanes that need a look in every progress call */
     ucs_list_t warming;    /* lanes whose next lines are to be taken back when there is time */
     uct_shm_lane_t *asked; /* by shuttle, since the last poll */
+    unsigned idle_polls;
     unsigned num_hot;
     uct_shm_lane_t *hot[UCT_SHM_MAX_HOT];
 
@@ -193,6 +223,14 @@ UCS_INLINE void uct_shm_lane_wait(uct_shm_lane_t *lane)
     if (ucs_list_is_empty(&lane->waiting_link)) {
         ucs_list_add_tail(&uct_shm_lane_iface(lane)->waiting, &lane->waiting_link);
     }
+}
+
+/* Whether the lane that reads our slot is the one whose slot we read. It is not if one end has
+ * closed and opened again meanwhile. */
+UCS_INLINE bool uct_shm_lane_is_mutual(const uct_shm_lane_t *lane)
+{
+    return lane->rx.slot != NULL &&
+           __atomic_load_n(&lane->tx.slot->reader, __ATOMIC_SEQ_CST) == lane->rx.slot->serial;
 }
 
 /* A record is a word, {sequence:32, length:24, id:8}, and then `length` bytes. */
@@ -249,15 +287,40 @@ UCS_INLINE bool uct_shm_is_patient(ucs_time_t *limit)
     return now <= *limit;
 }
 
-/* send.c */
+/* ring.c */
 void uct_shm_tx_init(uct_shm_lane_t *lane, uct_shm_slot_t *slot);
 bool uct_shm_tx_has_room(const uct_shm_lane_t *lane);
+bool uct_shm_tx_is_drained(const uct_shm_lane_t *lane);
 bool uct_shm_tx_enlarge(uct_shm_lane_t *lane);    /* false if no large ring is free */
 unsigned uct_shm_tx_warm(uct_shm_iface_t *iface); /* returns 0: it is no event */
+
+/* send.c */
 bool uct_shm_tx_ask_help(uct_shm_lane_t *lane);
 bool uct_shm_inject(uct_lane_t *base, uint8_t id, uint64_t header, const void *payload,
                     size_t length);
 ucs_status_t uct_shm_send(uct_lane_t *base, const uct_message_t *message, uct_completion_t *comp);
+
+/* block.c */
+/* For a lane that starts to write, or to read, the large ring with this index. */
+void uct_shm_blocks_make(uct_shm_lane_t *lane, unsigned ring);
+void uct_shm_blocks_find(uct_shm_lane_t *lane, unsigned ring);
+void uct_shm_block_handle(uct_lane_t *base, const void *data, size_t length);
+
+/* recv.c */
+unsigned uct_shm_rx_drain(uct_shm_lane_t *lane);
+/* Delivers the body of a long record. False if it is damaged. */
+bool uct_shm_rx_long(uct_shm_lane_t *lane, const char *body, size_t length);
+void uct_shm_rx_reject(uct_shm_lane_t *lane) UCS_COLD;
+
+UCS_INLINE bool uct_shm_record_is_message(uint8_t id)
+{
+    return id < UCT_MESSAGE_IDS || id == UCT_SHM_RECORD_BLOCK;
+}
+
+UCS_INLINE uct_handler_t uct_shm_record_handler(const uct_shm_lane_t *lane, uint8_t id)
+{
+    return id < UCT_MESSAGE_IDS ? lane->super.iface->worker->handlers[id] : uct_shm_block_handle;
+}
 
 /* progress.c */
 unsigned uct_shm_progress(uct_poller_t *poller);
@@ -274,10 +337,14 @@ void uct_shm_trial_reset(uct_shm_lane_t *lane);
 void uct_shm_trial_note_help(uct_shm_lane_t *lane, size_t length, ucs_time_t spent);
 void uct_shm_trial_note_record(uct_shm_lane_t *lane, size_t length, ucs_time_t spent);
 
-UCS_INLINE bool uct_shm_trial_times_record(uct_shm_lane_t *lane)
+UCS_INLINE bool uct_shm_trial_times_record(uct_shm_lane_t *lane, size_t length)
 {
-    return lane->super.eager_limit != 0 && ++lane->trial.records % 7 == 0;
+    return lane->super.eager_limit != 0 && length >= UCT_SHM_LONG_MESSAGE &&
+           ++lane->trial.records % 7 == 0;
 }
+
+/* offload.c */
+bool uct_shm_prefers_get(uct_lane_t *base, size_t length);
 
 /* relay.c */
 /* Whether this transfer is to take the relay, which the lane then holds until it lets go. */
@@ -302,6 +369,7 @@ void uct_shm_lane_close(uct_lane_t *base);
 uct_shm_lane_t *uct_shm_lane_accept(uct_shm_iface_t *iface, unsigned index);
 void uct_shm_lane_break(uct_shm_lane_t *lane, ucs_status_t status);
 void uct_shm_lane_stop(uct_shm_lane_t *lane);
+void uct_shm_lane_fail(uct_shm_lane_t *lane, ucs_status_t status); /* both, and says so */
 bool uct_shm_lane_is_in_use(const uct_shm_lane_t *lane);
 void uct_shm_lane_free(uct_shm_lane_t *lane);
 void uct_shm_sweep_abandoned(uct_shm_iface_t *iface);

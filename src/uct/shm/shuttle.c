@@ -1,7 +1,6 @@
 #include "shuttle.h"
 
-/* The shuttles come into use only if each of the two lanes reads the other's slot, which is not so
- * when one end has closed and opened again meanwhile. At least one end sees that they do, and each
+/* Shuttles are used only by lanes that are mutual. At least one end sees that as it joins, and each
  * shuttle's first turn goes to whichever claims it. */
 void uct_shm_shuttles_join(uct_shm_lane_t *lane)
 {
@@ -13,7 +12,7 @@ void uct_shm_shuttles_join(uct_shm_lane_t *lane)
         return;
     }
     __atomic_store_n(&theirs->reader, lane->serial, __ATOMIC_SEQ_CST);
-    bool is_mutual = __atomic_load_n(&ours->reader, __ATOMIC_SEQ_CST) == theirs->serial;
+    bool is_mutual = uct_shm_lane_is_mutual(lane);
     for (unsigned i = 0; i < ucs_array_size(lane->shuttles); i++) {
         uct_shm_slot_t *home   = i == 0 ? ours : theirs;
         lane->shuttles[i].line = home->shuttle;

@@ -11,8 +11,6 @@
 
 #include <ucs/sys/copy.h>
 
-#define UCT_SHM_SHUTTLE_BODY (UCT_SHM_LINE - sizeof(uint64_t))
-
 /* In the record's word, above any length. Each record flips it, so none equals the one before. */
 #define UCT_SHM_SHUTTLE_FLIP UCS_BIT(31)
 
@@ -46,9 +44,9 @@ UCS_INLINE bool uct_shm_shuttle_deliver(uct_shm_lane_t *lane, uct_shm_shuttle_t 
 {
     uint64_t word = __atomic_load_n(shuttle->line, __ATOMIC_ACQUIRE);
     size_t length = (uint32_t)(word & ~UCT_SHM_SHUTTLE_FLIP) >> 8;
-    uint64_t body[UCT_SHM_SHUTTLE_BODY / sizeof(uint64_t)];
+    uint64_t body[UCT_SHM_SHORT_BODY / sizeof(uint64_t)];
 
-    if (ucs_unlikely(word >> 32 != lane->rx.sequence || (uint8_t)word >= UCT_MESSAGE_IDS ||
+    if (ucs_unlikely(word >> 32 != lane->rx.sequence || !uct_shm_record_is_message((uint8_t)word) ||
                      length > sizeof(body))) {
         return false;
     }
@@ -58,7 +56,7 @@ UCS_INLINE bool uct_shm_shuttle_deliver(uct_shm_lane_t *lane, uct_shm_shuttle_t 
         uct_shm_shuttle_keep(lane, shuttle);
     }
     lane->rx.sequence++;
-    lane->super.iface->worker->handlers[(uint8_t)word](&lane->super, body, length);
+    uct_shm_record_handler(lane, (uint8_t)word)(&lane->super, body, length);
     return true;
 }
 
