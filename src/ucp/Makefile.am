@@ -52,6 +52,7 @@ libucp_core_la_SOURCES += \
 	src/ucp/proto/zcopy.c \
 	src/ucp/proto/zcopy.h \
 	src/ucp/rma/access.h \
+	src/ucp/rma/atomic.c \
 	src/ucp/rma/flush.c \
 	src/ucp/rma/flush.h \
 	src/ucp/rma/mem.c \
@@ -59,6 +60,7 @@ libucp_core_la_SOURCES += \
 	src/ucp/rma/rkey.c \
 	src/ucp/rma/rkey.h \
 	src/ucp/rma/rma.c \
+	src/ucp/rma/rma.h \
 	src/ucp/rma/target.c \
 	src/ucp/rma/target.h \
 	src/ucp/stream/stream.c \
