@@ -77,6 +77,7 @@ static void choose_transport(void)
         .done_inline         = PICK(0, 300),
         .delay               = PICK(0, 200, 600),
         .unsupported         = PICK(0, 0, 100),
+        .prefers_get         = PICK(0, 0, 200),
     };
 }
 

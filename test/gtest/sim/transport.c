@@ -419,6 +419,11 @@ static void sim_domain_close(uct_domain_t *domain)
     free(domain);
 }
 
+static bool sim_prefers_get(uct_lane_t *lane, size_t length)
+{
+    return sim_chance(sim_settings.prefers_get);
+}
+
 static const uct_transport_t sim_transport = {
     .name         = "sim",
     .wire_id      = UCT_WIRE_ID_FIRST_EXTERNAL,
@@ -436,6 +441,7 @@ static const uct_transport_t sim_transport = {
     .flush        = sim_flush,
     .get          = sim_get,
     .put          = sim_put,
+    .prefers_get  = sim_prefers_get,
     .lend         = sim_lend,
     .take_back    = sim_take_back,
     .mem_reg      = sim_mem_reg,

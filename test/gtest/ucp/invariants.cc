@@ -262,6 +262,23 @@ TEST_P(Invariant, ASendWhoseRtsWasRefusedMayStillGoEager)
     EXPECT_EQ(0, ep().errors);
 }
 
+TEST_P(Invariant, ASendIsLeftToThePeerUnlessItBlocksOrTheUserSetTheThreshold)
+{
+    sim_settings.prefers_get = 1024;
+    for (std::string threshold : {"auto", "1m"}) {
+        for (uint32_t flags : {0U, uint32_t{UCP_OP_ATTR_FLAG_FAST_CMPL}}) {
+            Node source(NodeOptions(options).set("RNDV_THRESH", threshold));
+            Bytes data = pattern(5000), dest(5000);
+            Op send = tag_send(source.connect(receiver().address()), data, 1, Param().with(flags));
+            settle();
+            EXPECT_EQ(threshold != "auto" || flags != 0, send.done());
+            ASSERT_OK(tag_recv(receiver(), dest, 1).wait());
+            ASSERT_OK(send.wait());
+            EXPECT_TRUE(same(data, dest));
+        }
+    }
+}
+
 TEST_P(Invariant, APackMayGiveNothingForAWhile)
 {
     static int calls;

@@ -198,6 +198,25 @@ TEST_P(MiddleCopy, OnlyAnOwnerThatHelpsTriesItsRingAndNotForLong)
     EXPECT_TRUE(same(pattern(8 * KiB), near.messages[1].data));
 }
 
+TEST_P(MiddleCopy, OnlyASenderThatNeverWaitsLeavesItsCopiesToThePeerAndOnlyWhileThatPays)
+{
+    auto prefers_get = [&](size_t length) {
+        return near.transport().prefers_get(near.lane, length);
+    };
+
+    for (int i = 0; i < 1000; i++) {
+        uct_worker_progress(&copier.worker);
+        ASSERT_FALSE(prefers_get(16 * KiB));
+    }
+    for (Deadline deadline; !prefers_get(16 * KiB); deadline.check()) {
+    }
+    EXPECT_FALSE(prefers_get(4 * KiB));
+    for (int i = 0; prefers_get(16 * KiB); i++) {
+        ASSERT_LT(i, 100);
+        usleep(100);
+    }
+}
+
 // With a key and an owner that polls, transfers take turns between the relay and the kernel. The
 // owner also pauses at random, and ends other regions, both of which break a relay off.
 TEST_P(MiddleCopy, KeyedTransfersStayWholeWhicheverWayTheyTake)

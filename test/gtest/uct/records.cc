@@ -1,7 +1,11 @@
-// The records of a shared-memory ring.
+// The records of a shared-memory lane: in its rings, its shuttles and its blocks.
 #include "station.h"
 
 #include <ucs/sys/copy.h>
+
+#include <algorithm>
+#include <map>
+#include <set>
 
 #ifdef __x86_64__
 // What __builtin_cpu_is reads, in both compilers' run-time libraries.
@@ -19,8 +23,56 @@ enum : uint8_t {
     JUMP = UCT_MESSAGE_IDS,
     HELP,
     LONG,
+    BLOCK,
     UNKNOWN
 };
+
+// A lane whose ends have found each other. The first one has both shuttles.
+struct Pair {
+    Pair()
+    {
+        ends[0] = &stations[0].open(stations[1].peer());
+        ends[1] = &stations[1].await_accepted();
+        run_until_idle();
+    }
+
+    bool inject(size_t side, uint8_t id, uint64_t header)
+    {
+        return ends[side]->transport().inject(ends[side]->lane, id, header, nullptr, 0);
+    }
+
+    // Long messages both ways, until the lane has large rings, and blocks if the CPU suits them.
+    void grow()
+    {
+        for (size_t i = 0; i < 300; i++) {
+            ends[i % 2]->send(0, Bytes(4 * KiB));
+            run_until([&] { return !ends[1 - i % 2]->messages.empty(); });
+            ends[1 - i % 2]->messages.clear();
+        }
+    }
+
+    void expect_damage(uint8_t id, uint64_t header)
+    {
+        CapturedOutput log;
+        ASSERT_TRUE(inject(0, id, header));
+        run_until([&] { return ends[1]->failure != UCS_OK; });
+        EXPECT_EQ(UCS_ERR_IO_ERROR, ends[1]->failure);
+        EXPECT_TRUE(ends[1]->messages.empty());
+        EXPECT_TRUE(contains(log.text(), "damaged record"));
+    }
+
+    Station stations[2] = {Station("sm"), Station("sm")};
+    End *ends[2]        = {};
+};
+
+uint64_t header_of(const Message &message)
+{
+    uint64_t header;
+
+    REQUIRE(message.data.size() >= sizeof(header));
+    memcpy(&header, message.data.data(), sizeof(header));
+    return header;
+}
 
 TEST(Records, ALongMessageArrivesFromAnyPlaceInALine)
 {
@@ -51,19 +103,92 @@ TEST(Records, ADamagedOneEndsItsLane)
 {
     // An inject writes its id and header unchecked. The header of a LONG is its id and its start.
     const std::pair<uint8_t, uint64_t> records[] = {
-        {UNKNOWN, 0}, {JUMP, 0}, {LONG, 2 << 8 | UCT_MESSAGE_IDS}, {LONG, 9 << 8}};
+        {UNKNOWN, 0}, {JUMP, 0}, {LONG, 2 << 8 | UCT_MESSAGE_IDS}, {LONG, 9 << 8}, {BLOCK, 0}};
 
     for (auto [id, header] : records) {
-        Station sender("sm"), receiver("sm");
-        End &near = sender.open(receiver.peer());
-        near.send(0, {});
-        End &far = receiver.await_accepted();
+        for (size_t shuttles_gone : {0, 2}) {
+            Pair pair;
+            for (size_t i = 0; i < shuttles_gone; i++) {
+                ASSERT_TRUE(pair.inject(0, 0, 0));
+            }
+            run_until([&] { return pair.ends[1]->messages.size() == shuttles_gone; });
+            pair.ends[1]->messages.clear();
+            pair.expect_damage(id, header);
+        }
+    }
+}
+
+TEST(Records, AShortAnswerNeedsNoRoomInTheRingAndKeepsItsPlace)
+{
+    Pair pair;
+    uint64_t sent = 0;
+
+    while (pair.inject(1, 0, sent)) {
+        sent++;
+    }
+    pair.stations[0].paused = true;
+    ASSERT_TRUE(pair.inject(0, 0, 0));
+    run_until([&] { return !pair.ends[1]->messages.empty(); });
+    EXPECT_TRUE(pair.inject(1, 0, sent++));
+    EXPECT_FALSE(pair.inject(1, 0, sent));
+    pair.stations[0].paused = false;
+    run_until([&] { return pair.ends[0]->messages.size() == sent; });
+    for (uint64_t i = 0; i < sent; i++) {
+        ASSERT_EQ(i, header_of(pair.ends[0]->messages[i]));
+    }
+}
+
+TEST(Records, ThoseInShuttlesComeBeforeTheClose)
+{
+    Pair pair;
+
+    for (uint64_t i = 0; i < 2; i++) {
+        ASSERT_TRUE(pair.inject(0, 0, i));
+    }
+    pair.ends[0]->close();
+    run_until([&] { return pair.ends[1]->failure != UCS_OK; });
+    ASSERT_EQ(2U, pair.ends[1]->messages.size());
+    EXPECT_EQ(0U, header_of(pair.ends[1]->messages[0]));
+    EXPECT_EQ(1U, header_of(pair.ends[1]->messages[1]));
+}
+
+// With one key opened often, an end may read one lane's slot while another lane reads its own.
+TEST(Records, EachEndHearsOneOtherFromItsFirstMessageOn)
+{
+    for (uint64_t seed = 0; seed < 40; seed++) {
+        Station stations[] = {Station("sm"), Station("sm")};
+        std::map<const End *, uint64_t> next; // its number << 32 | messages sent
         CapturedOutput log;
-        ASSERT_TRUE(near.transport().inject(near.lane, id, header, nullptr, 0));
-        run_until([&] { return far.failure != UCS_OK; });
-        EXPECT_EQ(UCS_ERR_IO_ERROR, far.failure);
-        EXPECT_EQ(1U, far.messages.size());
-        EXPECT_TRUE(contains(log.text(), "damaged record"));
+        Random random(seed);
+
+        for (int step = 0; step < 300; step++) {
+            size_t side      = random.below(2);
+            Station &station = stations[side];
+            size_t choice    = random.below(16);
+            if (choice == 0 || station.ends.empty()) {
+                station.open(stations[1 - side].peer());
+            } else if (choice < 5) {
+                uct_worker_progress(&station.worker);
+            }
+            End &end         = *std::prev(station.ends.end(),
+                                          1 + random.below(std::min<size_t>(station.ends.size(), 3)));
+            uint64_t &header = next.try_emplace(&end, next.size() << 32).first->second;
+            if (!end.is_closing && choice == 5) {
+                end.close();
+            } else if (!end.is_closing) {
+                header += end.transport().inject(end.lane, 0, header, nullptr, 0);
+            }
+        }
+        run_until_idle();
+        ASSERT_EQ("", log.text()) << "seed " << seed;
+        for (const Station &station : stations) {
+            for (const End &end : station.ends) {
+                for (uint64_t i = 0; i < end.messages.size(); i++) {
+                    uint64_t sender = header_of(end.messages[0]) >> 32;
+                    ASSERT_EQ(sender << 32 | i, header_of(end.messages[i])) << "seed " << seed;
+                }
+            }
+        }
     }
 }
 
@@ -126,6 +251,68 @@ TEST_P(Lines, TakingThemSparesWhatIsUnread)
         for (size_t i = 0; i < arrived.size(); i++) {
             ASSERT_TRUE(same(sent[side][i], arrived[i].data)) << "message " << i;
         }
+    }
+}
+
+// Handlers answer at once, while their own message is still in its shuttle or block.
+TEST_P(Lines, AnAnswerOverwritesNothingThatIsUnread)
+{
+    Pair pair;
+    Bytes source = pattern(9 * KiB);
+    std::vector<Bytes> sent[2];
+    std::set<uintptr_t> lines[2];
+    Random random(1);
+    auto send = [&](size_t side) {
+        End &end            = *pair.ends[side];
+        const uint8_t *data = source.data() + random.below(64);
+        size_t length       = random.below(random.below(2) ? 64 : end.lane->max_message);
+        if (sent[side].size() < 1000 && end.is_writable &&
+            end.try_send({1, 0, 0, nullptr, data, length}, nullptr) == UCS_OK) {
+            sent[side].emplace_back(data, data + length);
+        }
+    };
+
+    pair.grow();
+    for (size_t side : {0, 1}) {
+        pair.ends[side]->on_message = [&, side] {
+            const Message &message = pair.ends[side]->messages.back();
+            for (size_t answers = random.below(3); answers > 0; answers--) {
+                send(side);
+            }
+            EXPECT_TRUE(same(message.data, message.place));
+            if (message.data.size() > KiB) {
+                lines[side].insert(reinterpret_cast<uintptr_t>(message.place) / 64);
+            }
+        };
+    }
+    while (sent[0].size() + sent[1].size() < 2000) {
+        size_t side = random.below(2);
+        for (size_t burst = random.below(8) ? 1 : 100; burst > 0; burst--) {
+            send(side);
+        }
+        for (size_t calls = random.below(20); calls > 0; calls--) {
+            uct_worker_progress(&pair.stations[random.below(2)].worker);
+        }
+    }
+    for (size_t side : {0, 1}) {
+        const std::vector<Message> &arrived = pair.ends[1 - side]->messages;
+        run_until([&] { return arrived.size() == sent[side].size(); });
+        for (size_t i = 0; i < arrived.size(); i++) {
+            ASSERT_TRUE(same(sent[side][i], arrived[i].data)) << "message " << i;
+        }
+    }
+    bool has_blocks = std::any_of(lines[0].begin(), lines[0].end(),
+                                  [&](uintptr_t line) { return lines[1].count(line) > 0; });
+    EXPECT_EQ(ucs_reads_take_lines(), has_blocks);
+}
+
+TEST_P(Lines, ABlockOutOfBoundsEndsItsLane)
+{
+    // The header is the block's index, and then its length.
+    for (uint64_t header : {31UL | 64UL << 32, 0xffffffffUL | 64UL << 32, 9 * KiB << 32}) {
+        Pair pair;
+        pair.grow();
+        pair.expect_damage(BLOCK, header);
     }
 }
 

@@ -37,7 +37,7 @@ void deliver(End &end, Message message)
 template <uint8_t id> void on_message(uct_lane_t *lane, const void *data, size_t length)
 {
     const auto *bytes = static_cast<const uint8_t *>(data);
-    deliver(open_end(lane), {id, Bytes(bytes, bytes + length)});
+    deliver(open_end(lane), {id, Bytes(bytes, bytes + length), data});
 }
 
 template <size_t... ids> void set_handlers(uct_worker_t &worker, std::index_sequence<ids...>)

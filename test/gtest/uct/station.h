@@ -19,6 +19,7 @@ struct Completion : uct_completion_t {
 struct Message {
     uint8_t id;
     Bytes data;
+    const void *place; // where the handler found it
 };
 
 // One end of a lane. Every upcall is checked against what has come before it.
