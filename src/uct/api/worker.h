@@ -58,6 +58,7 @@ struct uct_worker {
     uint64_t secret;
     bool wakeup;      /* the owner may sleep */
     bool in_progress; /* upcalls are running */
+    bool is_spinning; /* lately the caller has not worked or yielded between progress calls */
     int event_fd;     /* an epoll set, if `wakeup` */
     int timer_fd;     /* in that set, once a sleep has had a deadline */
 };

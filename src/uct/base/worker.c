@@ -103,6 +103,8 @@ unsigned uct_worker_run_ticks(uct_worker_t *worker, unsigned count)
 {
     ucs_time_t now = ucs_time_now();
 
+    worker->is_spinning =
+        now - worker->now < UCT_CLOCK_PERIOD && worker->clock_stride == UCT_CLOCK_MAX_STRIDE;
     if (now - worker->now > 4 * UCT_CLOCK_PERIOD) {
         worker->clock_countdown = worker->clock_stride = 1;
         worker->clock_grace = now - worker->now < UCT_CLOCK_LONG_GAP ? UCT_CLOCK_GRACE : 0;

@@ -207,7 +207,7 @@ unsigned uct_shm_progress(uct_poller_t *poller)
 
     if (lane != NULL) {
         iface->asked = NULL;
-        if (!uct_shm_hold_off(lane)) {
+        if (poller->worker->is_spinning && !uct_shm_hold_off(lane)) {
             return uct_shm_progress_shuttle(iface, lane, lane->crossing);
         }
     }
