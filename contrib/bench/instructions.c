@@ -3,7 +3,7 @@
 #include "session.h"
 
 static ucp_worker_h worker, peer;
-static ucp_ep_h ep;
+static ucp_ep_h ep, ep_back;
 static ucp_rkey_h rkey;
 static uint64_t *window;
 static uint64_t sent, received;
@@ -20,6 +20,16 @@ static void tag(void)
     sent++;
     finish_between(worker, peer, ucp_tag_send_nbx(ep, &sent, 8, 1, &plain));
     finish(peer, request);
+}
+
+static void round_trip(void)
+{
+    tag();
+    void *request = ucp_tag_recv_nbx(worker, &received, 8, 1, UINT64_MAX, &plain);
+
+    sent++;
+    finish_between(peer, worker, ucp_tag_send_nbx(ep_back, &sent, 8, 1, &plain));
+    finish(worker, request);
 }
 
 static ucs_status_t on_am(void *arg, const void *header, size_t header_length, void *data,
@@ -93,11 +103,12 @@ int main(int argc, char **argv)
         const char *name;
         void (*step)(void);
         void *heap;
-    } cases[]                      = {{"idle", idle},
-                                      {"tag", tag},
-                                      {"am", am},
-                                      {"put", put},
-                                      {"fetch_add", fetch_add},
+    } cases[]                      = {{"idle", idle, NULL},
+                                      {"tag", tag, NULL},
+                                      {"round_trip", round_trip, NULL},
+                                      {"am", am, NULL},
+                                      {"put", put, NULL},
+                                      {"fetch_add", fetch_add, NULL},
                                       {"put_heap", put, &heap},
                                       {"fetch_add_heap", fetch_add, &heap}};
     ucp_am_handler_param_t handler = {.field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID |
@@ -111,9 +122,10 @@ int main(int argc, char **argv)
     while (strcmp(cases[which].name, argv[1]) != 0) {
         REQUIRE(++which < sizeof(cases) / sizeof(*cases));
     }
-    worker = open_worker(context);
-    peer   = open_worker(context);
-    ep     = link_workers(worker, peer);
+    worker  = open_worker(context);
+    peer    = open_worker(context);
+    ep      = link_workers(worker, peer);
+    ep_back = link_workers(peer, worker);
     REQUIRE(ucp_worker_set_am_recv_handler(peer, &handler) == UCS_OK);
     expose_window(context, cases[which].heap);
     for (int i = 0; i < 1000; i++) {

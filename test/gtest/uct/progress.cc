@@ -70,5 +70,19 @@ TEST(Progress, ARareCallersTimersRunEvenIfItAlwaysHasEvents)
     EXPECT_EQ(1, calls_until_tick());
 }
 
+TEST(Progress, ACallerThatWorksBetweenCallsStopsCountingAsSpinning)
+{
+    uct_worker_t worker;
+
+    ASSERT_EQ(UCS_OK, uct_worker_init(&worker, nullptr, false));
+    worker.is_spinning     = true;
+    worker.clock_countdown = worker.clock_stride = 64;
+    for (int i = 0; i < 64; i++) {
+        usleep(1);
+        uct_worker_progress(&worker);
+    }
+    EXPECT_FALSE(worker.is_spinning);
+}
+
 } // namespace
 } // namespace test
