@@ -18,8 +18,8 @@ from rows import ROWS, SETTINGS, Row
 
 HERE = Path(__file__).resolve().parent
 NEAR_FLOOR = 1.1  # a row this close to its floor has met its target, whatever the peers do
-MOVED = 2  # a line's time changing by this factor spoils a round
-TRIES = 4
+MOVED = 2  # a line's time changes by this factor only if the host has moved the CPUs
+TRIES = 6  # runs of each contender in a round, on average; the last ones count wherever they ran
 NOISE = 1.15  # a size may cost this much more than the next larger one
 PML_UCX = "--mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any"
 HPCC_INPUT = "HPLinpack input HPL.out 8 1 1500 1 64 0 1 1 2 16.0 1 2 1 4 1 2 1 1 1 1 1 1 2 64 0 0 1 8 # 0 256 0 64"
@@ -27,6 +27,17 @@ HPCC_INPUT = "HPLinpack input HPL.out 8 1 1500 1 64 0 1 1 2 16.0 1 2 1 4 1 2 1 1
 Command = tuple[list[str], dict[str, str]]
 Run = tuple[str, Command, Row]  # a contender's name, its command, and the case and size that it runs
 Times = dict[str, list[float]]
+
+
+@dataclass
+class Sample:
+    cost: float | None  # None if the program failed or a payload was wrong
+    before: float  # a cache line's time between the two CPUs
+    after: float
+
+
+def are_alike(one: float, other: float) -> bool:
+    return max(one, other) <= MOVED * min(one, other)
 
 
 @dataclass
@@ -92,37 +103,49 @@ class Bench:
             return value * 1e3 if row.case.endswith("usec") else 1e3 / value
         return float(output.split()[-1])
 
-    def measure(self, row: Row, command: Command) -> float | None:
-        """None if the program failed or a payload was wrong."""
-        argv, environment = command
-        arguments = [] if row.group in ("hpcc", "netpipe") else [row.case, str(row.size)]
-        done = subprocess.run(["timeout", "-k", "2", "120", *argv, *arguments], text=True, cwd=self.work,
-                              capture_output=True, env=os.environ | environment, check=False)
-        try:
-            return self.read_cost(row, done.stdout) if done.returncode == 0 else None
-        except (LookupError, ValueError, OSError):
-            return None
-
     def placement(self) -> float:
         """The time that a cache line takes between the two CPUs just now."""
         command = [self.build("gcc", "floor.c", "floor"), "placement", "8"]
         return float(subprocess.run(command, text=True, capture_output=True, check=True).stdout)
 
+    def measure(self, row: Row, command: Command) -> Sample:
+        argv, environment = command
+        arguments = [] if row.group in ("hpcc", "netpipe") else [row.case, str(row.size)]
+        if row.group != "crowded":
+            (self.work / "page").write_bytes(bytes(4096))
+            environment = environment | {"BENCH_PAGE": str(self.work / "page")}
+        before = self.placement()
+        done = subprocess.run(["timeout", "-k", "2", "120", *argv, *arguments], text=True, cwd=self.work,
+                              capture_output=True, env=os.environ | environment, check=False)
+        own = [float(time) for time in re.findall(r"^placement (.*)$", done.stdout, re.MULTILINE)]
+        before, after = own if len(own) == 2 else (before, self.placement())
+        try:
+            return Sample(self.read_cost(row, done.stdout) if done.returncode == 0 else None, before, after)
+        except (LookupError, ValueError, OSError):
+            return Sample(None, before, after)
+
     def time_round(self, row: Row, runs: list[Run]) -> dict[str, float | None]:
-        """Starts again if the host moves the CPUs nearer or further, which can triple any time."""
+        """Runs the contenders until all have a cost from one placement, since that can triple any time."""
+        by_placement: dict[float, dict[str, float | None]] = {}
         costs: dict[str, float | None] = {}
-        for tries_left in reversed(range(1 if row.most_rounds == 1 else TRIES)):
-            distances = [self.placement()]
-            for name, command, task in runs:
-                costs[name] = self.measure(task, command)
-                if costs[name] is None and name != "ours":  # stock UCX sometimes hangs at exit
-                    costs[name] = self.measure(task, command)
-                distances.append(self.placement())
-                if tries_left and None not in costs.values() and max(distances) > MOVED * min(distances):
-                    break
+        failed: dict[str, float | None] = {}
+        for tries_left in range((1 if row.most_rounds == 1 else TRIES) * len(runs), 0, -1):
+            name, command, task = next(run for run in runs if run[0] not in costs | failed)
+            sample = self.measure(task, command)
+            if sample.cost is None and name != "ours":  # stock UCX sometimes hangs at exit
+                sample = self.measure(task, command)
+            if sample.cost is None:
+                failed[name] = None
+            elif tries_left <= len(runs):
+                costs[name] = sample.cost
             else:
+                known = next((other for other in by_placement if are_alike(other, sample.after)), sample.after)
+                costs = by_placement.setdefault(known, {})
+                if are_alike(sample.before, sample.after):
+                    costs.setdefault(name, sample.cost)
+            if len(costs | failed) == len(runs):
                 break
-        return costs
+        return costs | failed
 
     def time_row(self, row: Row) -> Times:
         """Each contender's costs, one per round. One that fails twice running is left out."""

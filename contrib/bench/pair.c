@@ -1,5 +1,6 @@
 /* One two-process measurement through the public UCP API, whichever libucp is loaded.
  * Usage: pair CASE SIZE; prints ns per operation. */
+#include "placement.h"
 #include "session.h"
 
 #include <sys/socket.h>
@@ -384,6 +385,7 @@ int main(int argc, char **argv)
         int active = rank == 0 || !cases[which].one_sided;
         long mine  = active ? steps_for(median_ns(step, size > 65536 ? 1 : 10, 1)) : 0;
         long other = *(long *)trade(&mine, sizeof(mine));
+        report_placement(rank);
         if (active) {
             cost = median_ns(step, rank ? other : mine, cases[which].ops);
         }
@@ -395,6 +397,7 @@ int main(int argc, char **argv)
             check_body(dst, size);
         }
         trade("", 1);
+        report_placement(rank);
     }
     if (rank == 0) {
         REQUIRE(wait(&status) > 0 && status == 0);
