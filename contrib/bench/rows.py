@@ -89,7 +89,7 @@ ROWS += [Row("use", "tag_bw", size, target=LEVEL) for size in (KIB, 16 * KIB)]
 ROWS += [Row("use", "tag_swap", size, target=LEVEL) for size in (8, 4 * KIB, 16 * KIB, 64 * KIB, MIB)]
 ROWS += [Row("multi", case, 8, target=LEVEL) for case in ("tag_lat", "tag_bw")]
 ROWS += [Row("crowded", "tag_lat", size, target=LEVEL) for size in (8, 64 * KIB, MIB)]
-ROWS += sweep("sweep", 49, KIB, 3 * KIB, 8 * KIB + 113, 9 * KIB, 32 * KIB, 256 * KIB)
+ROWS += sweep("sweep", 49, 512, 3 * KIB, 8 * KIB + 113, 9 * KIB, 32 * KIB, 256 * KIB)
 ROWS += sweep("tcpsweep", 16 * KIB + 1, 256 * KIB)
 ROWS += [
     Row("scale", "job_mib", 64, limit=190, most_rounds=1),

@@ -77,7 +77,7 @@ bool uct_shm_tx_make_room(uct_shm_lane_t *lane, size_t size)
     if (lane->failure != UCS_OK) {
         return false;
     }
-    lane->tx.cramped |= size > UCS_KIB;
+    lane->tx.cramped |= size > UCT_SHM_MIN_BLOCK;
     if (lane->tx.carried >= UCT_SHM_GROW_AFTER && lane->tx.cramped && !uct_shm_tx_is_large(lane)) {
         uct_shm_tx_grow(lane);
     }

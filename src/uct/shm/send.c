@@ -5,9 +5,6 @@
 /* What an inject's payload has of the first line. */
 #define UCT_SHM_FIRST_LINE (UCT_SHM_SHORT_BODY - sizeof(uint64_t))
 
-/* A shorter message comes sooner with its word, in the ring, than by a second trip to a block. */
-#define UCT_SHM_MIN_BLOCK UCS_KIB
-
 UCS_INLINE bool uct_shm_tx_commit_shuttle(uct_shm_lane_t *lane, uint8_t id, size_t length)
 {
     uct_shm_shuttle_publish(lane, uct_shm_tx_number(lane, id, length));

@@ -24,6 +24,9 @@
 /* About as long as a chunk takes; a helper slower than that has lost its core. */
 #define UCT_SHM_HELPER_PATIENCE (100 * UCS_USEC)
 
+/* A shorter message comes sooner with its word, in the ring, than by a second trip to a block. */
+#define UCT_SHM_MIN_BLOCK 512
+
 /* By this size memcpy is a string copy, which is fastest between equal places in two lines. */
 #define UCT_SHM_LONG_MESSAGE (3 * UCS_KIB)
 
