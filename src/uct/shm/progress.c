@@ -126,8 +126,8 @@ static UCS_NOINLINE unsigned uct_shm_progress_chores(uct_shm_iface_t *iface)
 
 UCS_INLINE bool uct_shm_has_chores(const uct_shm_iface_t *iface)
 {
-    return __atomic_load_n(&iface->inbox->summary, __ATOMIC_RELAXED) != 0 ||
-           !ucs_list_is_empty(&iface->waiting);
+    return ucs_unlikely(__atomic_load_n(&iface->inbox->summary, __ATOMIC_RELAXED) != 0) ||
+           ucs_unlikely(!ucs_list_is_empty(&iface->waiting));
 }
 
 /* A message is often answered by one as long. All lines of both can travel at once, while the
@@ -158,7 +158,7 @@ static UCS_NOINLINE unsigned uct_shm_progress_from(uct_shm_iface_t *iface, unsig
             count += uct_shm_rx_drain(iface->hot[i]);
         }
     }
-    return ucs_unlikely(uct_shm_has_chores(iface)) ? count + uct_shm_progress_chores(iface) : count;
+    return uct_shm_has_chores(iface) ? count + uct_shm_progress_chores(iface) : count;
 }
 
 static UCS_NOINLINE unsigned uct_shm_progress_ring(uct_shm_iface_t *iface, unsigned index)
@@ -205,7 +205,7 @@ unsigned uct_shm_progress(uct_poller_t *poller)
     uct_shm_iface_t *iface = (uct_shm_iface_t *)poller;
     uct_shm_lane_t *lane   = iface->asked;
 
-    if (lane != NULL) {
+    if (ucs_unlikely(lane != NULL)) {
         iface->asked = NULL;
         if (poller->worker->is_spinning && !uct_shm_hold_off(lane)) {
             return uct_shm_progress_shuttle(iface, lane, lane->crossing);
@@ -213,17 +213,17 @@ unsigned uct_shm_progress(uct_poller_t *poller)
     }
     for (unsigned i = 0; i < iface->num_hot; i++) {
         lane = iface->hot[i];
-        if (uct_shm_ring_has_record(lane)) {
+        if (ucs_unlikely(uct_shm_ring_has_record(lane))) {
             return uct_shm_progress_ring(iface, i);
         }
-        if (uct_shm_shuttle_has_record(&lane->shuttles[0])) {
+        if (ucs_unlikely(uct_shm_shuttle_has_record(&lane->shuttles[0]))) {
             return uct_shm_progress_shuttle(iface, lane, &lane->shuttles[0]);
         }
-        if (uct_shm_shuttle_has_record(&lane->shuttles[1])) {
+        if (ucs_unlikely(uct_shm_shuttle_has_record(&lane->shuttles[1]))) {
             return uct_shm_progress_shuttle(iface, lane, &lane->shuttles[1]);
         }
     }
-    if (ucs_unlikely(uct_shm_has_chores(iface))) {
+    if (uct_shm_has_chores(iface)) {
         return uct_shm_progress_chores(iface);
     }
     iface->idle_polls++;
