@@ -103,6 +103,6 @@ ROWS += [
     Row("scale", "two_workers_ns", 1, target=LEVEL, against=2),
     Row("hpcc", "AvgPingPongLatency_usec", 0, most_rounds=3),
     Row("hpcc", "AvgPingPongBandwidth_GBytes", 0, most_rounds=3),
-    Row("hpcc", "MPIRandomAccess_GUPs", 0, most_rounds=3),
+    Row("hpcc", "MPIRandomAccess_GUPs", 0),
 ]
 ROWS += [Row("netpipe", "lat", size, most_rounds=3) for size in (8, 4 * KIB, 64 * KIB, MIB)]

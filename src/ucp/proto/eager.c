@@ -1,11 +1,18 @@
 #include "eager.h"
 
+/* Long pieces are copied faster if each starts at the same place in a cache line. */
+static size_t ucp_eager_piece_length(size_t left, size_t room)
+{
+    return left <= room ? left : room < 4 * UCS_KIB ? room : ucs_align_down(room, 64);
+}
+
 ucs_status_t ucp_request_send_piece(ucp_request_t *request, uct_lane_t *lane, uint8_t id,
                                     const void *header, size_t header_length, size_t limit)
 {
-    ucp_data_t *data = &request->data;
-    bool is_flat     = ucp_data_is_flat(data);
-    size_t length = ucs_min(ucp_data_left(data), ucs_min(lane->max_message - header_length, limit));
+    ucp_data_t *data      = &request->data;
+    bool is_flat          = ucp_data_is_flat(data);
+    size_t length         = ucp_eager_piece_length(ucs_min(ucp_data_left(data), limit),
+                                                   lane->max_message - header_length);
     uct_message_t message = {id,     request->send_flags, (uint8_t)header_length, header, data,
                              length, ucp_data_pack};
 
