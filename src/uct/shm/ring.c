@@ -62,7 +62,7 @@ static void uct_shm_tx_grow(uct_shm_lane_t *lane)
 {
     int index = uct_shm_inbox_claim_large(lane->peer->inbox);
 
-    lane->tx.carried = 0;
+    lane->tx.carried = lane->tx.idle_at = 0;
     if (index >= 0) {
         lane->tx.slot->large_ring = (uint8_t)(index + 1);
         uct_shm_tx_set_ring(lane, lane->peer->inbox->large[index], UCT_SHM_LARGE_SIZE,
@@ -128,13 +128,14 @@ bool uct_shm_tx_enlarge(uct_shm_lane_t *lane)
 unsigned uct_shm_tx_warm(uct_shm_iface_t *iface)
 {
     uct_shm_lane_t *lane = ucs_list_first(&iface->warming, uct_shm_lane_t, tx.warm_link);
-    size_t room = lane->tx.limit > lane->tx.place ? (size_t)(lane->tx.limit - lane->tx.place) : 0;
-    size_t end  = ucs_min(lane->tx.burst != 0 ? lane->tx.burst : lane->tx.cold, room);
-    size_t from = ucs_max(end - ucs_min(end, UCT_SHM_WARM_STEP), UCT_SHM_LINE);
+    size_t room  = lane->tx.limit > lane->tx.place ? (size_t)(lane->tx.limit - lane->tx.place) : 0;
+    size_t burst = uct_shm_tx_position(lane) - lane->tx.idle_at;
+    size_t end   = ucs_min(burst != 0 ? burst : lane->tx.cold, room);
+    size_t from  = ucs_max(end - ucs_min(end, UCT_SHM_WARM_STEP), UCT_SHM_LINE);
 
     uct_shm_take_lines(lane->tx.place + from, end - ucs_min(end, from));
-    lane->tx.burst = 0;
-    lane->tx.cold  = from;
+    lane->tx.idle_at += burst;
+    lane->tx.cold = from;
     if (from == UCT_SHM_LINE) {
         ucs_list_del_init(&lane->tx.warm_link);
     }

@@ -68,14 +68,19 @@ UCS_INLINE bool uct_shm_tx_commit(uct_shm_lane_t *lane, uint8_t id, size_t lengt
     return uct_shm_tx_tell(lane);
 }
 
+/* Counts the bytes of all records in this ring. */
+UCS_INLINE uint64_t uct_shm_tx_position(const uct_shm_lane_t *lane)
+{
+    return lane->tx.carried + (size_t)(lane->tx.place - lane->tx.start);
+}
+
 /* On its first lap, a ring's lines are in nobody's cache, and its pages may never be needed. */
 UCS_INLINE void uct_shm_tx_note_burst(uct_shm_lane_t *lane, size_t size)
 {
-    if (!ucs_copy_waits_for_lines() && lane->tx.carried != 0) {
-        lane->tx.burst += size;
-        if (ucs_list_is_empty(&lane->tx.warm_link)) {
-            ucs_list_add_tail(&uct_shm_lane_iface(lane)->warming, &lane->tx.warm_link);
-        }
+    if (ucs_unlikely(ucs_list_is_empty(&lane->tx.warm_link)) && !ucs_copy_waits_for_lines() &&
+        lane->tx.carried != 0) {
+        lane->tx.idle_at = uct_shm_tx_position(lane) - size;
+        ucs_list_add_tail(&uct_shm_lane_iface(lane)->warming, &lane->tx.warm_link);
     }
 }
 

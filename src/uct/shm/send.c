@@ -138,27 +138,40 @@ static UCS_NOINLINE bool uct_shm_inject_long(uct_shm_lane_t *lane, uint8_t id, u
     return uct_shm_tx_commit_long(lane, id, sizeof(header) + length);
 }
 
+static UCS_NOINLINE bool uct_shm_inject_shuttle(uct_shm_lane_t *lane, uint8_t id, uint64_t header,
+                                                const void *payload, size_t length)
+{
+    uint64_t *record = lane->held[0]->line;
+    ucs_copy_short(record + 2, payload, length);
+    record[1] = header;
+    return uct_shm_tx_commit_shuttle(lane, id, sizeof(header) + length);
+}
+
 bool uct_shm_inject(uct_lane_t *base, uint8_t id, uint64_t header, const void *payload,
                     size_t length)
 {
     uct_shm_lane_t *lane = (uct_shm_lane_t *)base;
     uint64_t *record     = (uint64_t *)lane->tx.place;
 
-    if (length <= UCT_SHM_FIRST_LINE && lane->held[0] != NULL) {
-        record = lane->held[0]->line;
-        ucs_copy_short(record + 2, payload, length);
-        record[1] = header;
-        return uct_shm_tx_commit_shuttle(lane, id, sizeof(header) + length);
-    }
-    if (ucs_unlikely(length > UCT_SHM_FIRST_LINE || lane->tx.place >= lane->tx.limit)) {
+    if (ucs_unlikely(length > UCT_SHM_FIRST_LINE)) {
         return uct_shm_inject_long(lane, id, header, payload, length);
     }
-    /* With no shuttle at hand, this is one of a burst. */
-    ucs_prefetch_to_write(lane->tx.place + 2 * (size_t)UCT_SHM_LINE);
-    ucs_copy_short(record + 2, payload, length);
+    if (ucs_unlikely(lane->held[0] != NULL)) {
+        return uct_shm_inject_shuttle(lane, id, header, payload, length);
+    }
+    if (ucs_unlikely(lane->tx.place >= lane->tx.limit)) {
+        return uct_shm_inject_long(lane, id, header, payload, length);
+    }
+    /* With no shuttle at hand, this is one of a burst. The lane is read before the record is
+     * written, which for all that the compiler knows might change it. */
+    lane->tx.place = (char *)record + UCT_SHM_LINE;
+    uint64_t word  = uct_shm_tx_number(lane, id, sizeof(header) + length);
+    ucs_prefetch_to_write((char *)record + 2 * (size_t)UCT_SHM_LINE);
     record[1] = header;
+    ucs_copy_short(record + 2, payload, length);
+    __atomic_store_n(record, word, __ATOMIC_RELEASE);
     uct_shm_tx_note_burst(lane, UCT_SHM_LINE);
-    return uct_shm_tx_commit(lane, id, sizeof(header) + length);
+    return uct_shm_tx_tell(lane);
 }
 
 static UCS_NOINLINE ucs_status_t uct_shm_send_long(uct_shm_lane_t *lane,

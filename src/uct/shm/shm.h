@@ -119,7 +119,7 @@ typedef struct {
         char *end;
         uint64_t carried; /* bytes, up to the last lap */
         bool cramped;     /* a large ring would have helped */
-        size_t burst;     /* bytes of records since the worker was last idle */
+        uint64_t idle_at; /* the position when the worker was last idle */
         size_t cold;      /* bytes from `place` on that are still to be warmed */
         ucs_list_t warm_link;
     } tx;
