@@ -32,6 +32,21 @@ static void round_trip(void)
     finish(worker, request);
 }
 
+/* Of 16 messages, which the receiver finds all at once. */
+static void burst(void)
+{
+    void *requests[16];
+
+    for (size_t i = 0; i < 16; i++) {
+        requests[i] = ucp_tag_recv_nbx(peer, &received, 8, 1, UINT64_MAX, &plain);
+        sent++;
+        finish_between(worker, peer, ucp_tag_send_nbx(ep, &sent, 8, 1, &plain));
+    }
+    for (size_t i = 0; i < 16; i++) {
+        finish(peer, requests[i]);
+    }
+}
+
 static ucs_status_t on_am(void *arg, const void *header, size_t header_length, void *data,
                           size_t length, const ucp_am_recv_param_t *param)
 {
@@ -106,6 +121,7 @@ int main(int argc, char **argv)
     } cases[]                      = {{"idle", idle, NULL},
                                       {"tag", tag, NULL},
                                       {"round_trip", round_trip, NULL},
+                                      {"burst", burst, NULL},
                                       {"am", am, NULL},
                                       {"put", put, NULL},
                                       {"fetch_add", fetch_add, NULL},

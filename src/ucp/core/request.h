@@ -132,16 +132,23 @@ struct ucp_request {
     ucp_worker_t *worker;
     ucp_callback_t callback;
     void *user_data;
-    uint8_t flags;
-    uint8_t style;
-    uint8_t state;
-    uint8_t queue;       /* which table of posted receives */
-    uint8_t send_flags;  /* for the transport; set by ucp_request_prepare */
-    ucs_status_t result; /* the outcome so far */
-    ucs_status_t status; /* what the caller sees; stored last */
+    union {
+        struct {
+            uint8_t flags;
+            uint8_t style;
+            uint8_t state;
+            uint8_t queue;       /* which table of posted receives */
+            uint8_t send_flags;  /* for the transport; set by ucp_request_prepare */
+            ucs_status_t result; /* the outcome so far */
+            ucs_status_t status; /* what the caller sees; stored last */
+        };
+        uint64_t small_fields; /* to set them with one store */
+    };
 };
 
 _Static_assert(sizeof(ucp_request_t) % 16 == 0, "the caller's part must be aligned");
+_Static_assert(offsetof(ucp_request_t, status) < offsetof(ucp_request_t, small_fields) + 8,
+               "one store must set them all");
 
 UCS_INLINE ucp_request_t *ucp_request_of(void *handle)
 {
@@ -150,31 +157,44 @@ UCS_INLINE ucp_request_t *ucp_request_of(void *handle)
 
 void ucp_request_pool_init(ucp_worker_t *worker);
 
+UCS_INLINE void ucp_request_set_small_fields(ucp_request_t *request, ucp_request_style_t style,
+                                             uint8_t flags, ucp_request_state_t state)
+{
+    const ucp_request_t fresh = {.flags  = flags,
+                                 .style  = style,
+                                 .state  = state,
+                                 .queue  = UCP_TAG_RECENT,
+                                 .status = UCS_INPROGRESS};
+
+    request->small_fields = fresh.small_fields;
+}
+
 /* NULL without memory. The data is yet to be set. */
-UCS_INLINE ucp_request_t *ucp_request_get(ucp_worker_t *worker, const ucp_request_param_t *param,
-                                          ucp_request_style_t style)
+UCS_INLINE ucp_request_t *ucp_request_get_as(ucp_worker_t *worker, const ucp_request_param_t *param,
+                                             ucp_request_style_t style, uint8_t flags,
+                                             ucp_request_state_t state)
 {
     uint32_t mask = param->op_attr_mask;
-    uint8_t flags = UCP_REQUEST_IN_CALL;
     ucp_request_t *request;
 
     if (mask & UCP_OP_ATTR_FIELD_REQUEST) {
         request         = ucp_request_of(param->request);
         request->worker = worker;
-        flags |= UCP_REQUEST_EXTERNAL;
-    } else if (ucs_unlikely((request = ucs_mpool_get(&worker->requests)) == NULL)) {
+        ucp_request_set_small_fields(request, style, flags | UCP_REQUEST_EXTERNAL, state);
+    } else if (ucs_likely((request = ucs_mpool_get(&worker->requests)) != NULL)) {
+        ucp_request_set_small_fields(request, style, flags, state);
+    } else {
         return NULL;
     }
     request->callback.send = mask & UCP_OP_ATTR_FIELD_CALLBACK ? param->cb.send : NULL;
     request->user_data     = mask & UCP_OP_ATTR_FIELD_USER_DATA ? param->user_data : NULL;
-    request->flags         = flags;
-    request->style         = style;
-    request->state         = UCP_STATE_NONE;
-    request->queue         = UCP_TAG_RECENT;
-    request->send_flags    = 0;
-    request->result        = UCS_OK;
-    request->status        = UCS_INPROGRESS;
     return request;
+}
+
+UCS_INLINE ucp_request_t *ucp_request_get(ucp_worker_t *worker, const ucp_request_param_t *param,
+                                          ucp_request_style_t style)
+{
+    return ucp_request_get_as(worker, param, style, UCP_REQUEST_IN_CALL, UCP_STATE_NONE);
 }
 
 /* One that nobody waits for, with no data. */

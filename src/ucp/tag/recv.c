@@ -2,12 +2,12 @@
 
 #include <ucp/proto/eager.h>
 #include <ucp/proto/rndv.h>
+#include <uct/api/burst.h>
 
-/* Returns the caller's handle. */
+/* For a request in UCP_STATE_POSTED. Returns the caller's handle. */
 UCS_INLINE void *ucp_tag_post(ucp_tag_match_t *tags, ucp_request_t *request, ucp_tag_t tag,
                               ucp_tag_t mask)
 {
-    request->state           = UCP_STATE_POSTED;
     request->tag_mask        = mask;
     request->info.sender_tag = tag; /* what a cancel reports, too */
     ucs_list_add_tail(&tags->recent, &request->link);
@@ -120,17 +120,16 @@ static UCS_NOINLINE void ucp_tag_match_any(ucp_conn_t *conn, ucp_tag_t tag, cons
     }
 }
 
-UCS_INLINE void ucp_tag_match_whole(ucp_conn_t *conn, ucp_tag_t tag, const void *payload,
-                                    size_t length)
+UCS_INLINE void ucp_tag_match_whole(ucp_conn_t *conn, ucp_tag_match_t *tags, ucp_tag_t tag,
+                                    const void *payload, size_t length)
 {
-    ucp_tag_match_t *tags = &conn->worker->tags;
     ucp_request_t *oldest = ucs_list_first(&tags->recent, ucp_request_t, link);
 
     if (tags->busy_tables == 0 && ucs_list_is_empty(&tags->recent)) {
         ucp_tag_store_whole(conn, tag, payload, length);
     } else if (tags->busy_tables == 0 &&
                ((oldest->info.sender_tag ^ tag) & oldest->tag_mask) == 0) {
-        ucs_list_del(&oldest->link);
+        ucs_list_del_first(&tags->recent);
         ucp_tag_deliver_whole(oldest, tag, payload, length);
     } else {
         ucp_tag_match_any(conn, tag, payload, length);
@@ -139,12 +138,33 @@ UCS_INLINE void ucp_tag_match_whole(ucp_conn_t *conn, ucp_tag_t tag, const void 
 
 void ucp_tag_handle_whole(uct_lane_t *lane, const void *data, size_t length)
 {
+    ucp_conn_t *conn = lane->owner;
+
     if (ucs_unlikely(__builtin_sub_overflow(length, sizeof(ucp_tag_t), &length))) {
-        ucp_conn_reject_message(lane->owner, "tagged message");
+        ucp_conn_reject_message(conn, "tagged message");
         return;
     }
-    ucp_tag_match_whole(lane->owner, ucp_wire_word(data), (const char *)data + sizeof(ucp_tag_t),
-                        length);
+    ucp_tag_match_whole(conn, &conn->worker->tags, ucp_wire_word(data),
+                        (const char *)data + sizeof(ucp_tag_t), length);
+}
+
+char *ucp_tag_handle_burst(uct_lane_t *lane, const uct_burst_t *burst)
+{
+    ucp_conn_t *conn        = lane->owner;
+    ucp_tag_match_t *tags   = &conn->worker->tags;
+    uct_burst_place_t place = burst->first;
+    size_t length           = burst->length - sizeof(ucp_tag_t);
+
+    /* Only if it has no room for a tag. Put this way, the loop needs no code for long copies. */
+    if (ucs_unlikely(length > UCS_COPY_SHORT_MAX)) {
+        ucp_tag_handle_whole(lane, uct_burst_message(place), burst->length);
+        return place.line + UCT_BURST_LINE;
+    }
+    do {
+        const char *data = uct_burst_message(place);
+        ucp_tag_match_whole(conn, tags, ucp_wire_word(data), data + sizeof(ucp_tag_t), length);
+    } while (uct_burst_next(burst, &place));
+    return place.line;
 }
 
 static void ucp_tag_receive_stored(ucp_request_t *request, ucp_desc_t *desc)
@@ -200,7 +220,7 @@ void ucp_tag_handle_first(uct_lane_t *lane, const void *data, size_t length)
         ucp_sink_handle_first(conn, data, length, sizeof(*first), ucp_tag_open_sink);
         return;
     }
-    ucp_tag_match_whole(conn, first->tag, first + 1, length - sizeof(*first));
+    ucp_tag_match_whole(conn, &conn->worker->tags, first->tag, first + 1, length - sizeof(*first));
 }
 
 void ucp_tag_handle_rts(uct_lane_t *lane, const void *data, size_t length)
@@ -300,6 +320,7 @@ static UCS_NOINLINE ucs_status_ptr_t ucp_tag_receive(ucp_worker_t *worker, void 
         return request;
     }
     if (desc == NULL) {
+        request->state = UCP_STATE_POSTED;
         ucp_tag_post(&worker->tags, request, tag, mask);
         return ucp_request_return(request, 0);
     }
@@ -336,8 +357,7 @@ UCS_INLINE ucs_status_ptr_t ucp_tag_receive_inline(ucp_worker_t *worker, void *b
                    ? ucp_tag_receive_nbx(worker, buffer, count, tag, mask, param)
                    : ucp_tag_receive(worker, buffer, count, tag, mask, param, style);
     }
-    ucp_request_t *request = ucp_request_get(worker, param, style);
-    request->flags &= ~UCP_REQUEST_IN_CALL;
+    ucp_request_t *request = ucp_request_get_as(worker, param, style, 0, UCP_STATE_POSTED);
     ucp_data_init_bytes(&request->data, buffer, length);
     return ucp_tag_post(&worker->tags, request, tag, mask);
 }

@@ -5,6 +5,7 @@
 #include <ucp/core/conn.h>
 
 void ucp_tag_handle_whole(uct_lane_t *lane, const void *data, size_t length);
+char *ucp_tag_handle_burst(uct_lane_t *lane, const uct_burst_t *burst);
 void ucp_tag_handle_first(uct_lane_t *lane, const void *data, size_t length);
 void ucp_tag_handle_rts(uct_lane_t *lane, const void *data, size_t length);
 

@@ -41,6 +41,15 @@ UCS_INLINE void ucs_list_del(ucs_list_t *link)
     link->next->prev = link->prev;
 }
 
+/* The list is not empty. */
+UCS_INLINE void ucs_list_del_first(ucs_list_t *head)
+{
+    ucs_list_t *second = head->next->next;
+
+    head->next   = second;
+    second->prev = head;
+}
+
 /* Leaves the link an empty list, so that it may be tested and removed again. */
 UCS_INLINE void ucs_list_del_init(ucs_list_t *link)
 {

@@ -221,7 +221,8 @@ void uct_shm_lane_stop(uct_shm_lane_t *lane)
     if (!lane->stopped && lane->rx.slot == NULL) {
         ucs_hash_remove(&uct_shm_lane_iface(lane)->unjoined, &lane->unjoined);
     }
-    lane->stopped = true;
+    lane->stopped      = true;
+    lane->rx.burst.end = NULL;
 }
 
 void uct_shm_lane_fail(uct_shm_lane_t *lane, ucs_status_t status)

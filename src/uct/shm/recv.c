@@ -3,7 +3,9 @@
 
 #include <ucs/debug/log.h>
 
-#define UCT_SHM_BATCH 32 /* records of one lane in one progress call */
+#define UCT_SHM_BATCH 64 /* records of one lane in one progress call */
+
+_Static_assert(UCT_BURST_LINE == UCT_SHM_LINE, "a burst is read in place");
 
 void uct_shm_rx_reject(uct_shm_lane_t *lane)
 {
@@ -113,10 +115,25 @@ UCS_INLINE bool uct_shm_rx_shuttles(uct_shm_lane_t *lane)
     return true;
 }
 
+/* Delivers the one-line record at rx.place and those like it that follow. Returns how many. */
+static UCS_NOINLINE unsigned uct_shm_rx_burst(uct_shm_lane_t *lane, uint64_t word, size_t most)
+{
+    uct_burst_handler_t handler = lane->super.iface->worker->burst_handlers[(uint8_t)word];
+    char *first                 = lane->rx.place;
+    size_t room = ucs_min((size_t)(lane->rx.end - first) - UCT_SHM_LINE, most * UCT_SHM_LINE);
+
+    lane->rx.burst = (uct_burst_t){{first, word}, first + room, (uint32_t)word >> 8};
+    lane->rx.place = handler(&lane->super, &lane->rx.burst);
+
+    unsigned count = (unsigned)((size_t)(lane->rx.place - first) / UCT_SHM_LINE);
+    lane->rx.sequence += count;
+    return count;
+}
+
 unsigned uct_shm_rx_drain(uct_shm_lane_t *lane)
 {
-    const uct_handler_t *handlers = lane->super.iface->worker->handlers;
-    unsigned count                = 0;
+    const uct_worker_t *worker = lane->super.iface->worker;
+    unsigned count             = 0;
 
     for (; count < UCT_SHM_BATCH && ucs_likely(!lane->stopped); count++) {
         char *record  = lane->rx.place;
@@ -128,15 +145,18 @@ unsigned uct_shm_rx_drain(uct_shm_lane_t *lane)
             }
             continue;
         }
-        lane->rx.sequence++;
-        /* Here the next record's place does not depend on this one, so their lines travel at once.
-         */
-        if (ucs_likely(length <= UCT_SHM_SHORT_BODY && (uint8_t)word < UCT_MESSAGE_IDS &&
-                       record + UCT_SHM_LINE < lane->rx.end)) {
-            lane->rx.place = record + UCT_SHM_LINE;
-            handlers[(uint8_t)word](&lane->super, record + sizeof(word), length);
-        } else {
+        if (ucs_unlikely(length > UCT_SHM_SHORT_BODY || (uint8_t)word >= UCT_MESSAGE_IDS ||
+                         record + UCT_SHM_LINE >= lane->rx.end)) {
+            lane->rx.sequence++;
             uct_shm_rx_other(lane, (uint8_t)word, length);
+        } else if (count > 0 && worker->burst_handlers[(uint8_t)word] != NULL) {
+            /* Not for the first record: a lone one is delivered sooner by the plain handler. */
+            count += uct_shm_rx_burst(lane, word, UCT_SHM_BATCH - count) - 1;
+        } else {
+            /* The next record's place does not depend on this one: their lines travel at once. */
+            lane->rx.sequence++;
+            lane->rx.place = record + UCT_SHM_LINE;
+            worker->handlers[(uint8_t)word](&lane->super, record + sizeof(word), length);
         }
     }
     uct_shm_rx_release(lane, count > 1);

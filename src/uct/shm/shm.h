@@ -6,6 +6,7 @@
 #include "inbox.h"
 
 #include <ucs/sys/lock.h>
+#include <uct/api/burst.h>
 #include <uct/api/uct.h>
 
 #include <pthread.h>
@@ -133,6 +134,7 @@ typedef struct {
         char *released;     /* the lines from here to `place` have been read, and are still ours */
         const char *answer; /* tx.place at the last release */
         uct_shm_heat_t heat;
+        uct_burst_t burst;
     } rx;
 
     uct_shm_shuttle_t shuttles[2];

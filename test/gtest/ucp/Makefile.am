@@ -8,6 +8,7 @@ gtest_ucp_SOURCES = \
     test/gtest/ucp/failure.cc \
     test/gtest/ucp/info.cc \
     test/gtest/ucp/invariants.cc \
+    test/gtest/ucp/raw.c test/gtest/ucp/raw.h \
     test/gtest/ucp/rma.cc \
     test/gtest/ucp/scale.cc \
     test/gtest/ucp/stream.cc \

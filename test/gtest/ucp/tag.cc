@@ -1,5 +1,11 @@
 // Tagged messages in all their forms, their datatypes, and the life of a request.
 #include "api_test.h"
+#include "raw.h"
+
+#include <ucp/core/wire.h>
+
+#include <algorithm>
+#include <numeric>
 
 using namespace test;
 
@@ -118,6 +124,73 @@ TEST_P(Tag, TruncationFailsTheReceiveAlone)
         }
     }
     transfer(ep(), receiver());
+}
+
+TEST_P(Tag, EachOfManyShortMessagesFindsItsOwnKindOfReceive)
+{
+    constexpr size_t count = 50;
+    Random random(1);
+
+    warm_up();
+    for (size_t size = 0; size <= 50; size++) {
+        SCOPED_TRACE(std::to_string(size) + " bytes");
+        std::vector<Bytes> data;
+        std::list<Buffer> buffers;
+        Ops sends, recvs;
+        auto room = [&](size_t i) { return i % 7 == 3 && size > 0 ? size - 1 : size; };
+        auto post = [&](size_t i) {
+            Buffer &dest = buffers.emplace_back(LAYOUTS[i % 5 % 3], Bytes(room(i)));
+            recvs.push_back(tag_recv(receiver(), dest, i, i % 4 == 0 ? 0xff : EXACT));
+        };
+        // The first receives are in order, the next are not, and the last come late.
+        std::vector<size_t> order(count);
+        std::iota(order.begin(), order.end(), 0);
+        for (size_t i = 20; i < count; i++) {
+            std::swap(order[i], order[i + random.below(count - i)]);
+        }
+        std::for_each(order.begin(), order.begin() + 40, post);
+        for (size_t i = 0; i < count; i++) {
+            sends.push_back(tag_send(ep(), data.emplace_back(pattern(size, ++seed)), i));
+        }
+        settle();
+        std::for_each(order.begin() + 40, order.end(), post);
+        auto dest = buffers.begin();
+        for (size_t k = 0; k < count; k++, ++dest) {
+            size_t i = order[k];
+            ASSERT_EQ(room(i) < size ? UCS_ERR_MESSAGE_TRUNCATED : UCS_OK, recvs[k].wait());
+            ASSERT_EQ(i, recvs[k].tag());
+            ASSERT_EQ(size, recvs[k].length());
+            ASSERT_TRUE(same(room(i) < size ? Bytes(room(i)) : data[i], dest->contents()));
+        }
+        ASSERT_OK(wait_all(sends));
+    }
+}
+
+class TagBurst : public ApiTest
+{
+};
+
+UCP_INSTANTIATE(TagBurst, shared_memory);
+
+TEST_P(TagBurst, AMessageWithNoRoomForItsTagEndsTheConnection)
+{
+    uint64_t word = 0;
+    Ops recvs;
+
+    warm_up();
+    for (int i = 0; i < 9; i++) {
+        recvs.push_back(tag_recv(receiver(), span_of(word), 0, ANY));
+    }
+    for (int i = 0; i < 8; i++) {
+        ASSERT_OK(tag_send(ep(), span_of(word), 1).status());
+    }
+    for (int i = 0; i < 3; i++) {
+        ASSERT_OK(raw_send(ep(), UCP_MSG_TAG, &word, sizeof(ucp_tag_t) - 1));
+    }
+    ASSERT_OK(recvs[7].wait());
+    settle();
+    EXPECT_LOGGED("malformed tagged message");
+    EXPECT_FALSE(recvs[8].done());
 }
 
 TEST_P(Tag, CancelEndsOnlyAnUnmatchedReceive)

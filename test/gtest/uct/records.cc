@@ -2,6 +2,7 @@
 #include "station.h"
 
 #include <ucs/sys/copy.h>
+#include <uct/api/burst.h>
 
 #include <algorithm>
 #include <map>
@@ -150,6 +151,70 @@ TEST(Records, ThoseInShuttlesComeBeforeTheClose)
     ASSERT_EQ(2U, pair.ends[1]->messages.size());
     EXPECT_EQ(0U, header_of(pair.ends[1]->messages[0]));
     EXPECT_EQ(1U, header_of(pair.ends[1]->messages[1]));
+}
+
+size_t longest_burst;
+
+char *on_burst(uct_lane_t *lane, const uct_burst_t *burst)
+{
+    uct_burst_place_t place = burst->first;
+    size_t count            = 0;
+
+    do {
+        lane->iface->worker->handlers[0](lane, uct_burst_message(place), burst->length);
+        longest_burst = std::max(longest_burst, ++count);
+    } while (uct_burst_next(burst, &place));
+    return place.line;
+}
+
+TEST(Bursts, KeepTheOrderAmongOtherRecordsAndOverManyLaps)
+{
+    Pair pair;
+    Random random(1);
+    std::vector<Message> sent;
+
+    longest_burst                             = 0;
+    pair.stations[1].worker.burst_handlers[0] = on_burst;
+    while (sent.size() < 20000) {
+        uint8_t id  = random.below(4) == 0;
+        size_t size = random.below(70);
+        for (size_t left = 1 + random.below(100); left > 0; left--) {
+            sent.push_back({id, pattern(size, sent.size()), nullptr});
+            pair.ends[0]->send(id, sent.back().data);
+        }
+        // An answer brings a shuttle back, so the next record bypasses the ring.
+        if (random.below(3) == 0) {
+            pair.ends[1]->send(0, Bytes(8));
+        }
+    }
+    run_until([&] { return pair.ends[1]->messages.size() >= sent.size(); });
+    run_until_idle();
+    ASSERT_EQ(sent.size(), pair.ends[1]->messages.size());
+    for (size_t i = 0; i < sent.size(); i++) {
+        ASSERT_EQ(sent[i].id, pair.ends[1]->messages[i].id) << i;
+        ASSERT_EQ(sent[i].data, pair.ends[1]->messages[i].data) << i;
+    }
+    EXPECT_GT(longest_burst, 1U);
+}
+
+TEST(Bursts, EndWhenTheHandlerClosesTheLane)
+{
+    Pair pair;
+    End &end = *pair.ends[1];
+
+    longest_burst                             = 0;
+    pair.stations[1].worker.burst_handlers[0] = on_burst;
+    end.on_message                            = [&] {
+        if (end.messages.size() == 10) {
+            end.close();
+        }
+    };
+    for (uint64_t i = 0; i < 20; i++) {
+        ASSERT_TRUE(pair.inject(0, 0, i));
+    }
+    run_until([&] { return end.lane == nullptr; });
+    EXPECT_EQ(10U, end.messages.size());
+    EXPECT_GT(longest_burst, 1U);
 }
 
 // With one key opened often, an end may read one lane's slot while another lane reads its own.
