@@ -2,11 +2,24 @@
  * Usage: instructions CASE REPEATS */
 #include "session.h"
 
+#include <time.h>
+
 static ucp_worker_h worker, peer;
 static ucp_ep_h ep, ep_back;
 static ucp_rkey_h rkey;
 static uint64_t *window;
 static uint64_t sent, received;
+
+/* The library reads the clock more often, and runs more timers, for a caller that is slow. Here time
+ * passes only as it is read, so that no count depends on how fast callgrind runs. */
+int clock_gettime(clockid_t clock_id, struct timespec *tp)
+{
+    static long microseconds = 1000000;
+
+    microseconds++;
+    *tp = (struct timespec){microseconds / 1000000, microseconds % 1000000 * 1000};
+    return 0;
+}
 
 static void idle(void)
 {
