@@ -1,9 +1,11 @@
 ## Included from the top Makefile.am, which explains the conventions.
 
 libuct_la_SOURCES += \
+    src/uct/shm/backlog.c \
     src/uct/shm/block.c \
     src/uct/shm/cma.c \
     src/uct/shm/file.c \
+    src/uct/shm/help.c \
     src/uct/shm/inbox.c \
     src/uct/shm/inbox.h \
     src/uct/shm/job.c \

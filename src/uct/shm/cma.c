@@ -11,6 +11,21 @@
 /* Too short for a peer's pid to pass to another program that has memory at the same address. */
 #define UCT_SHM_PROOF_TIME UCS_MSEC
 
+static bool uct_shm_cma_needs_proof(const uct_shm_lane_t *lane)
+{
+    return lane->super.watched || ucs_time_now() - lane->cma.proven_at > UCT_SHM_PROOF_TIME;
+}
+
+/* Of a system call that has just returned `done`. */
+static ucs_status_t uct_shm_cma_status(ssize_t done, size_t length)
+{
+    if (done == (ssize_t)length) {
+        return UCS_OK;
+    }
+    /* Memory that the kernel cannot pin may still be fit for a plain copy. */
+    return done < 0 && errno == ESRCH ? UCS_ERR_CONNECTION_RESET : UCS_ERR_UNSUPPORTED;
+}
+
 /* Reads the peer's worker id behind the data, in the same call and so from the same process. */
 static ucs_status_t uct_shm_cma_read_proven(uct_shm_lane_t *lane, void *buffer,
                                             uint64_t remote_address, size_t length)
@@ -21,9 +36,10 @@ static ucs_status_t uct_shm_cma_read_proven(uct_shm_lane_t *lane, void *buffer,
     struct iovec remote[]        = {{(void *)remote_address, length},
                                     {(void *)inbox->id_address, sizeof(id)}};
     ssize_t done                 = process_vm_readv((pid_t)inbox->pid, local, 2, remote, 2, 0);
+    ucs_status_t status          = uct_shm_cma_status(done, length + sizeof(id));
 
-    if (done != (ssize_t)(length + sizeof(id))) {
-        return done < 0 && errno == ESRCH ? UCS_ERR_CONNECTION_RESET : UCS_ERR_UNSUPPORTED;
+    if (status != UCS_OK) {
+        return status;
     }
     lane->cma.proven_at = id == lane->super.key.worker_id ? ucs_time_now() : 0;
     return lane->cma.proven_at != 0 ? UCS_OK : UCS_ERR_CONNECTION_RESET;
@@ -36,19 +52,15 @@ static ucs_status_t uct_shm_cma_call(uct_shm_lane_t *lane, bool is_put, void *bu
     struct iovec remote = {(void *)remote_address, length};
     pid_t pid           = (pid_t)lane->peer->inbox->pid;
 
-    if (lane->super.watched || ucs_time_now() - lane->cma.proven_at > UCT_SHM_PROOF_TIME) {
+    if (uct_shm_cma_needs_proof(lane)) {
         ucs_status_t status =
             uct_shm_cma_read_proven(lane, buffer, remote_address, is_put ? 0 : length);
         if (status != UCS_OK || !is_put) {
             return status;
         }
     }
-    ssize_t done = (is_put ? process_vm_writev : process_vm_readv)(pid, &local, 1, &remote, 1, 0);
-    if (done == (ssize_t)length) {
-        return UCS_OK;
-    }
-    /* Memory that the kernel cannot pin may still be fit for a plain copy. */
-    return done < 0 && errno == ESRCH ? UCS_ERR_CONNECTION_RESET : UCS_ERR_UNSUPPORTED;
+    return uct_shm_cma_status(
+        (is_put ? process_vm_writev : process_vm_readv)(pid, &local, 1, &remote, 1, 0), length);
 }
 
 bool uct_shm_cma_prove(uct_shm_lane_t *lane)
@@ -109,6 +121,29 @@ ucs_status_t uct_shm_cma_part(uct_shm_lane_t *lane, bool is_put, const uct_rma_t
         lane, is_put, (char *)rma->buffer + offset, rma->remote.address + offset, length);
 }
 
+ucs_status_t uct_shm_cma_parts(uct_shm_lane_t *lane, bool is_helper, const uct_shm_part_t *parts,
+                               unsigned count)
+{
+    struct iovec leader[UCT_SHM_JOB_PARTS];
+    struct iovec helper[UCT_SHM_JOB_PARTS];
+    size_t length = 0;
+
+    for (unsigned i = 0; i < count; i++) {
+        leader[i] = (struct iovec){(void *)parts[i].leader_address, parts[i].length};
+        helper[i] = (struct iovec){(void *)parts[i].helper_address, leader[i].iov_len};
+        length += leader[i].iov_len;
+    }
+    ucs_status_t status =
+        uct_shm_cma_needs_proof(lane) ? uct_shm_cma_read_proven(lane, NULL, 0, 0) : UCS_OK;
+    if (status != UCS_OK) {
+        return status;
+    }
+    pid_t pid = (pid_t)lane->peer->inbox->pid;
+    return uct_shm_cma_status(is_helper ? process_vm_writev(pid, helper, count, leader, count, 0)
+                                        : process_vm_readv(pid, leader, count, helper, count, 0),
+                              length);
+}
+
 /* A peer that closed may have reused its buffer while we read it. */
 ucs_status_t uct_shm_cma_verdict(uct_shm_lane_t *lane, bool is_put, const uct_rma_t *rma,
                                  ucs_status_t status)
@@ -139,6 +174,9 @@ static ucs_status_t uct_shm_cma_copy(uct_shm_lane_t *lane, bool is_put, const uc
     /* A rendezvous has no key. As a message, the owner refuses the copy and says why. */
     if (rma->remote.key != 0 && !uct_shm_region_allows(lane, is_put, rma)) {
         return UCS_ERR_UNSUPPORTED;
+    }
+    if (!is_put && uct_shm_backlog_add(lane, rma, comp)) {
+        return UCS_INPROGRESS;
     }
     bool wants_help = uct_shm_job_is_worthwhile(lane, rma->length);
     if (wants_help && lane->rx.slot != NULL) {

@@ -11,10 +11,10 @@
 #include <ucs/datastruct/hash.h>
 #include <ucs/time/clock.h>
 
-#define UCT_SHM_VERSION     2
+#define UCT_SHM_VERSION     3
 #define UCT_SHM_SLOTS       4096
 #define UCT_SHM_SLOT_SIZE   (16 * UCS_KIB)
-#define UCT_SHM_SLOT_HEADER 512
+#define UCT_SHM_SLOT_HEADER 704
 #define UCT_SHM_LARGE_RINGS 32
 #define UCT_SHM_LARGE_SIZE  (256 * UCS_KIB)
 #define UCT_SHM_BLOCK_SIZE  (8 * UCS_KIB + 256)
@@ -43,11 +43,20 @@ typedef struct {
     uint64_t helper_address;
     uint64_t length;
     uint64_t chunk;
-    uint32_t to_helper;
+    uint16_t to_helper;
+    uint16_t parts;  /* 0, or how many of the slot's parts make up the one chunk */
     uint32_t helped; /* chunks that the helper is through with */
     uint32_t failed; /* it could not copy one of them */
     uint32_t relay;  /* 0, or the index + 1 of the leader's large ring that the one chunk takes */
 } uct_shm_job_t;
+
+#define UCT_SHM_JOB_PARTS 8
+
+typedef struct {
+    uint64_t leader_address;
+    uint64_t helper_address;
+    uint64_t length;
+} uct_shm_part_t;
 
 #define UCT_SHM_RELAY_PIECE  (16 * UCS_KIB)
 #define UCT_SHM_RELAY_PIECES (UCT_SHM_LARGE_SIZE / UCT_SHM_RELAY_PIECE - 1)
@@ -85,6 +94,8 @@ typedef struct {
 
     uct_shm_job_t job UCS_ALIGNED(64);
     uint32_t receiver_copying; /* it is touching the sender's private memory */
+
+    uct_shm_part_t parts[UCT_SHM_JOB_PARTS] UCS_ALIGNED(64);
 
     char ring[UCT_SHM_SLOT_SIZE - UCT_SHM_SLOT_HEADER] UCS_ALIGNED(64);
 } uct_shm_slot_t;

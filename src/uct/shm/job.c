@@ -11,8 +11,7 @@
 /* A peer that is polling has taken a job by then. */
 #define UCT_SHM_TAKE_UP_TIME (3 * UCS_USEC)
 
-/* Returns the chunk's index, or -1 if none is left. */
-static int64_t uct_shm_job_claim(uct_shm_job_t *job, bool from_front)
+int64_t uct_shm_job_claim(uct_shm_job_t *job, bool from_front)
 {
     uint64_t seen = __atomic_load_n(&job->unclaimed, __ATOMIC_RELAXED);
 
@@ -26,46 +25,6 @@ static int64_t uct_shm_job_claim(uct_shm_job_t *job, bool from_front)
     return -1;
 }
 
-/* Like a cross-memory copy, this holds up the leader's close, which would free the relay. */
-static void uct_shm_job_help_relay(uct_shm_lane_t *lane, uct_shm_job_t *job)
-{
-    job->failed = !uct_shm_guard_enter(lane) || !uct_shm_relay_help(lane, job);
-    uct_shm_guard_leave(lane);
-    __atomic_add_fetch(&job->helped, 1, __ATOMIC_RELEASE);
-}
-
-void uct_shm_job_help(uct_shm_lane_t *lane)
-{
-    uct_shm_job_t *job = &lane->rx.slot->job;
-    int64_t index;
-
-    if (lane->failure != UCS_OK || lane->super.watched || !uct_shm_cma_prove(lane)) {
-        return;
-    }
-    while ((index = uct_shm_job_claim(job, false)) >= 0) {
-        if (job->relay != 0) {
-            uct_shm_job_help_relay(lane, job);
-            return;
-        }
-        size_t offset    = (size_t)index * job->chunk;
-        ucs_time_t start = ucs_time_now();
-        size_t sent      = job->to_helper ? 0 : job->length;
-        bool copied =
-            offset < job->length &&
-            uct_shm_cma_guarded(lane, !job->to_helper, (void *)(job->helper_address + offset),
-                                job->leader_address + offset,
-                                ucs_min(job->chunk, job->length - offset)) == UCS_OK;
-        job->failed |= !copied;
-        __atomic_add_fetch(&job->helped, 1, __ATOMIC_RELEASE);
-        if (!copied) {
-            return;
-        }
-        if (sent > 0) {
-            uct_shm_trial_note_help(lane, sent, ucs_time_now() - start);
-        }
-    }
-}
-
 static bool uct_shm_job_is_over(const uct_shm_lane_t *lane)
 {
     return __atomic_load_n(&lane->tx.slot->job.helped, __ATOMIC_ACQUIRE) == lane->cma.helper_chunks;
@@ -77,6 +36,10 @@ static ucs_status_t uct_shm_job_finish(uct_shm_lane_t *lane)
     ucs_status_t status  = lane->cma.status;
     bool is_relayed      = uct_shm_lane_iface(lane)->relay_user == lane;
 
+    if (lane->cma.parts != 0) {
+        lane->cma.no_helper = status == UCS_OK && lane->tx.slot->job.failed;
+        return lane->cma.no_helper ? UCS_ERR_UNSUPPORTED : status;
+    }
     uct_shm_relay_let_go(lane);
     if (status == UCS_OK && (lane->tx.slot->job.failed || lane->cma.must_redo) &&
         lane->cma.done < rma->length) {
@@ -118,6 +81,7 @@ static void uct_shm_job_offer(uct_shm_lane_t *lane, size_t chunk, uint64_t kept,
     job->length         = lane->cma.rma.length;
     job->chunk          = chunk;
     job->to_helper      = lane->cma.is_put;
+    job->parts          = lane->cma.parts;
     job->relay          = relay;
     job->helped = job->failed = 0;
     __atomic_store_n(&job->unclaimed, kept << 32 | chunks, __ATOMIC_RELEASE);
@@ -144,6 +108,13 @@ static bool uct_shm_job_relay(uct_shm_lane_t *lane)
     return true;
 }
 
+/* A peer that computes, or shares our core, only costs us the second system call. */
+static void uct_shm_job_back_off(uct_shm_lane_t *lane, bool asked_in_vain)
+{
+    lane->cma.unhelped = asked_in_vain ? ucs_min(lane->cma.unhelped + 1, UCT_SHM_MAX_UNHELPED) : 0;
+    lane->cma.alone    = (uint8_t)(UCS_BIT(lane->cma.unhelped) / 4);
+}
+
 static void uct_shm_job_share(uct_shm_lane_t *lane)
 {
     const uct_rma_t *rma = &lane->cma.rma;
@@ -164,10 +135,7 @@ static void uct_shm_job_share(uct_shm_lane_t *lane)
     } while (++ours < chunks && uct_shm_job_claim(&lane->tx.slot->job, true) >= 0);
     lane->cma.helper_chunks = chunks - ours;
     lane->cma.was_helped    = ours < chunks;
-    /* A peer that computes, or shares our core, only costs us the second system call. */
-    lane->cma.unhelped =
-        ours == 2 && chunks == 2 ? ucs_min(lane->cma.unhelped + 1, UCT_SHM_MAX_UNHELPED) : 0;
-    lane->cma.alone = (uint8_t)(UCS_BIT(lane->cma.unhelped) / 4);
+    uct_shm_job_back_off(lane, ours == 2 && chunks == 2);
 }
 
 bool uct_shm_job_is_worthwhile(uct_shm_lane_t *lane, size_t length)
@@ -183,6 +151,20 @@ bool uct_shm_job_is_worthwhile(uct_shm_lane_t *lane, size_t length)
     return true;
 }
 
+/* False if the helper is overdue, and progress is to complete the job. */
+static bool uct_shm_job_await(uct_shm_lane_t *lane, ucs_time_t limit, uct_completion_t *comp)
+{
+    while (!uct_shm_job_is_over(lane)) {
+        if (!uct_shm_is_patient(&limit)) {
+            lane->cma.was_helped = false;
+            lane->cma.comp       = comp;
+            uct_shm_lane_wait(lane);
+            return false;
+        }
+    }
+    return true;
+}
+
 ucs_status_t uct_shm_job_lead(uct_shm_lane_t *lane, bool is_put, const uct_rma_t *rma,
                               uct_completion_t *comp)
 {
@@ -194,6 +176,7 @@ ucs_status_t uct_shm_job_lead(uct_shm_lane_t *lane, bool is_put, const uct_rma_t
     lane->cma.is_put    = is_put;
     lane->cma.status    = UCS_OK;
     lane->cma.done      = 0;
+    lane->cma.parts     = 0;
     lane->cma.must_redo = false;
     bool is_relayed =
         may_relay && uct_shm_relay_choose(lane, is_put, rma) && uct_shm_job_relay(lane);
@@ -204,13 +187,8 @@ ucs_status_t uct_shm_job_lead(uct_shm_lane_t *lane, bool is_put, const uct_rma_t
      * copies that are queued behind it get no help. So a long job is worth a longer wait. */
     ucs_time_t now   = may_relay ? ucs_time_now() : 0;
     ucs_time_t limit = may_relay ? now + UCT_SHM_HELPER_PATIENCE + (now - start) / 2 : 0;
-    while (!uct_shm_job_is_over(lane)) {
-        if (!uct_shm_is_patient(&limit)) {
-            lane->cma.was_helped = false;
-            lane->cma.comp       = comp;
-            uct_shm_lane_wait(lane);
-            return UCS_INPROGRESS;
-        }
+    if (!uct_shm_job_await(lane, limit, comp)) {
+        return UCS_INPROGRESS;
     }
 
     ucs_status_t status = uct_shm_job_finish(lane);
@@ -218,4 +196,45 @@ ucs_status_t uct_shm_job_lead(uct_shm_lane_t *lane, bool is_put, const uct_rma_t
         uct_shm_relay_note_cost(lane, is_relayed, rma->length, ucs_time_now() - start);
     }
     return status;
+}
+
+/* Cuts the helper's share off the end of a part. Always the same end, so that a buffer that is used
+ * again finds its lines where they were. */
+static uct_shm_part_t uct_shm_part_split(uct_shm_part_t *part, size_t head_start)
+{
+    size_t whole = part->length;
+
+    part->length = ucs_min(whole, ucs_align_up(whole / 2 + head_start, UCT_SHM_LINE));
+    return (uct_shm_part_t){part->leader_address + part->length,
+                            part->helper_address + part->length, whole - part->length};
+}
+
+ucs_status_t uct_shm_job_lead_parts(uct_shm_lane_t *lane, uct_shm_part_t *parts, unsigned count,
+                                    uct_completion_t *comp)
+{
+    uct_shm_part_t ends[UCT_SHM_JOB_PARTS];
+    size_t length = 0;
+
+    for (unsigned i = 0; i < count; i++) {
+        length += parts[i].length;
+    }
+    if (!uct_shm_job_is_worthwhile(lane, length)) {
+        return uct_shm_cma_parts(lane, false, parts, count);
+    }
+    for (unsigned i = 0; i < count; i++) {
+        lane->tx.slot->parts[i] = ends[i] =
+            uct_shm_part_split(&parts[i], UCT_SHM_HEAD_START / count);
+    }
+    lane->cma.rma    = (uct_rma_t){.length = length};
+    lane->cma.is_put = false;
+    lane->cma.parts  = (uint8_t)count;
+    uct_shm_job_offer(lane, length, 0, 1, 0);
+    lane->cma.status        = uct_shm_cma_parts(lane, false, parts, count);
+    lane->cma.was_helped    = uct_shm_job_claim(&lane->tx.slot->job, true) < 0;
+    lane->cma.helper_chunks = lane->cma.was_helped;
+    uct_shm_job_back_off(lane, !lane->cma.was_helped);
+    if (!lane->cma.was_helped && lane->cma.status == UCS_OK) {
+        lane->cma.status = uct_shm_cma_parts(lane, false, ends, count);
+    }
+    return uct_shm_job_await(lane, 0, comp) ? uct_shm_job_finish(lane) : UCS_INPROGRESS;
 }

@@ -271,5 +271,6 @@ void uct_shm_lane_free(uct_shm_lane_t *lane)
     ucs_list_del(&lane->waiting_link);
     ucs_list_del(&lane->tx.warm_link);
     ucs_list_del(&lane->link);
+    free(lane->cma.backlog);
     free(lane);
 }

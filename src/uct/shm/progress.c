@@ -81,6 +81,9 @@ static unsigned uct_shm_lane_serve(uct_shm_lane_t *lane)
     const uct_upcalls_t *upcalls = lane->super.iface->worker->upcalls;
     unsigned count               = lane->cma.comp != NULL && uct_shm_job_progress(lane);
 
+    if (lane->cma.backlogged > 0) {
+        count += uct_shm_backlog_progress(lane);
+    }
     if (lane->cma.comp != NULL || (lane->closing && uct_shm_lane_is_in_use(lane))) {
         uct_shm_lane_wait(lane);
     } else if (lane->closing) {

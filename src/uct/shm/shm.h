@@ -107,6 +107,8 @@ typedef struct {
     uint64_t word;  /* the last that we wrote or read there */
 } uct_shm_shuttle_t;
 
+typedef struct uct_shm_backlog uct_shm_backlog_t;
+
 typedef struct {
     uct_lane_t super;
 
@@ -165,9 +167,12 @@ typedef struct {
         uct_completion_t *comp; /* while the helper holds the last chunks of a job */
         uct_rma_t rma;
         bool is_put;
-        size_t done; /* from the front */
+        uint8_t parts; /* of a job for several gets, whose `rma` is only their total length */
+        size_t done;   /* from the front */
         uint32_t helper_chunks;
         ucs_status_t status;
+        unsigned backlogged;
+        uct_shm_backlog_t *backlog; /* made by the first run of gets */
     } cma;
     uct_shm_trial_t trial;
     uct_shm_offload_t offload;
@@ -401,16 +406,32 @@ ucs_status_t uct_shm_cma_guarded(uct_shm_lane_t *lane, bool is_put, void *buffer
                                  uint64_t remote_address, size_t length);
 ucs_status_t uct_shm_cma_part(uct_shm_lane_t *lane, bool is_put, const uct_rma_t *rma,
                               size_t offset, size_t length);
+/* Moves them all from the helper to the leader, with one system call of either. */
+ucs_status_t uct_shm_cma_parts(uct_shm_lane_t *lane, bool is_helper, const uct_shm_part_t *parts,
+                               unsigned count);
 /* The result of a whole copy whose parts gave `status`. */
 ucs_status_t uct_shm_cma_verdict(uct_shm_lane_t *lane, bool is_put, const uct_rma_t *rma,
                                  ucs_status_t status);
+
+/* backlog.c */
+/* False if the get is better made at once. */
+bool uct_shm_backlog_add(uct_shm_lane_t *lane, const uct_rma_t *rma, uct_completion_t *comp);
+/* Leaves gets in the backlog only behind a job that waits for its helper. */
+unsigned uct_shm_backlog_progress(uct_shm_lane_t *lane);
 
 /* job.c */
 bool uct_shm_job_is_worthwhile(uct_shm_lane_t *lane, size_t length);
 ucs_status_t uct_shm_job_lead(uct_shm_lane_t *lane, bool is_put, const uct_rma_t *rma,
                               uct_completion_t *comp);
-void uct_shm_job_help(uct_shm_lane_t *lane);
+/* Gets several pieces as one job, and changes `parts`. An error does not say which one failed. */
+ucs_status_t uct_shm_job_lead_parts(uct_shm_lane_t *lane, uct_shm_part_t *parts, unsigned count,
+                                    uct_completion_t *comp);
+/* Returns the chunk's index, or -1 if none is left. */
+int64_t uct_shm_job_claim(uct_shm_job_t *job, bool from_front);
 /* Completes the lane's job if it can. */
 bool uct_shm_job_progress(uct_shm_lane_t *lane);
+
+/* help.c */
+void uct_shm_job_help(uct_shm_lane_t *lane);
 
 #endif

@@ -88,7 +88,8 @@ ucs_status_t uct_shm_arm(uct_poller_t *poller, ucs_time_t *deadline)
     uct_shm_wake_clear(iface);
     (void)__atomic_exchange_n(&iface->inbox->sleeping, 1, __ATOMIC_SEQ_CST);
     ucs_list_for_each(uct_shm_lane_t, lane, &iface->waiting, waiting_link) {
-        if (lane->failure != UCS_OK || lane->cma.comp != NULL || lane->tx.wanted == 0) {
+        if (lane->failure != UCS_OK || lane->cma.comp != NULL || lane->cma.backlogged > 0 ||
+            lane->tx.wanted == 0) {
             return UCS_ERR_BUSY;
         }
         (void)__atomic_exchange_n(&lane->tx.slot->wants_room, 1, __ATOMIC_SEQ_CST);

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <deque>
 #include <future>
 #include <thread>
 
@@ -14,6 +15,7 @@ namespace
 
 // Runs once, before the next copy. Returning false makes that copy a short one.
 std::function<bool()> before_copy;
+std::atomic<size_t> copies_made{0};
 
 ssize_t copy(long call, pid_t pid, const iovec *local, unsigned long local_count,
              const iovec *remote, unsigned long remote_count)
@@ -21,6 +23,7 @@ ssize_t copy(long call, pid_t pid, const iovec *local, unsigned long local_count
     auto action = local->iov_len > 0 ? std::exchange(before_copy, nullptr) : nullptr;
     iovec half  = {local->iov_base, local->iov_len / 2};
 
+    copies_made += local->iov_len > 0;
     return action && !action() ? syscall(call, pid, &half, 1, remote, 1, 0)
                                : syscall(call, pid, local, local_count, remote, remote_count, 0);
 }
@@ -262,6 +265,171 @@ TEST_P(MiddleCopy, KeyedTransfersStayWholeWhicheverWayTheyTake)
 }
 
 INSTANTIATE_TEST_SUITE_P(, MiddleCopy, testing::Values(64 * KiB),
+                         testing::PrintToStringParamName());
+
+// Gets that are made while a message is unread, as all but the last of a run of rendezvous are.
+class Backlog : public Copy
+{
+protected:
+    struct Get {
+        Bytes remote;
+        Bytes local;
+        Completion completion;
+        ucs_status_t status;
+    };
+
+    void post(size_t length, bool is_readable = true)
+    {
+        if (gets.empty()) {
+            REQUIRE_OK(far->try_send({0}, nullptr));
+        }
+        gets.push_back({pattern(length, ++seed), Bytes(length), {}, UCS_OK});
+        Get &get      = gets.back();
+        uct_rma_t rma = {get.local.data(),
+                         length,
+                         {is_readable ? reinterpret_cast<uintptr_t>(get.remote.data()) : 8}};
+        get.status    = get.completion.track(
+            [&](uct_completion_t *comp) { return near.transport().get(near.lane, &rma, comp); });
+    }
+
+    void post_group()
+    {
+        for (int i = 0; i < 8; i++) {
+            post(GetParam());
+            ASSERT_EQ(UCS_INPROGRESS, gets.back().status);
+        }
+    }
+
+    void expect_first(ucs_status_t status)
+    {
+        Get &get = gets.front();
+        run_until([&] { return get.completion.count == 0; });
+        EXPECT_EQ(status, get.status == UCS_INPROGRESS ? get.completion.status : get.status);
+        EXPECT_TRUE(status != UCS_OK || same(get.remote, get.local));
+        gets.pop_front();
+    }
+
+    void expect_all(ucs_status_t status)
+    {
+        while (!gets.empty()) {
+            expect_first(status);
+        }
+    }
+
+    // Leaves the owner inside its share of the next group, until `may_leave`.
+    std::thread stall_helper(std::future<void> may_leave, bool succeeds)
+    {
+        std::promise<void> is_inside;
+        std::thread helper;
+        before_copy = [&] {
+            before_copy = [&is_inside, leave = may_leave.share(), succeeds] {
+                return is_inside.set_value(), leave.wait(), succeeds;
+            };
+            std::future<void> entered = is_inside.get_future();
+            helper                    = std::thread([this] { progress_owner(); });
+            return entered.wait(), true;
+        };
+        owner.paused = true;
+        run_until_idle();
+        return helper;
+    }
+
+    std::deque<Get> gets;
+    uint64_t seed = 0;
+};
+
+TEST_P(Backlog, AGroupTakesOneSystemCallOfEachEnd)
+{
+    copies_made = 0;
+    post_group();
+    before_copy = [&] {
+        progress_owner();
+        EXPECT_EQ(gets.back().remote.back(), gets.back().local.back()) << "the owner has helped";
+        return true;
+    };
+    expect_all(UCS_OK);
+    EXPECT_EQ(2u, copies_made);
+}
+
+TEST_P(Backlog, GetsOfAnyNumberAndLengthArriveWhole)
+{
+    Random random(1);
+
+    for (int round = 0; round < 40 && !HasFailure(); round++) {
+        for (size_t left = 1 + random.below(80); left > 0; left--) {
+            post(1 + random.below(size_t{1} << random.below(20)));
+        }
+        if (round % 2 == 0) {
+            before_copy = [&] { return progress_owner(), true; };
+        }
+        expect_all(UCS_OK);
+        before_copy = nullptr;
+    }
+}
+
+TEST_P(Backlog, AGetThatTheKernelRefusesFailsAlone)
+{
+    for (bool is_helped : {false, true}) {
+        for (int i = 0; i < 3; i++) {
+            post(GetParam(), i != 1);
+        }
+        before_copy = [&] { return !is_helped || (progress_owner(), true); };
+        for (ucs_status_t status : {UCS_OK, UCS_ERR_UNSUPPORTED, UCS_OK}) {
+            expect_first(status);
+        }
+        ASSERT_OK(transfer(false));
+    }
+}
+
+TEST_P(Backlog, CloseCancelsItWithNoCopy)
+{
+    post_group();
+    post_group();
+    copies_made = 0;
+    near.close();
+    run_until([&] { return near.lane == nullptr; });
+    EXPECT_EQ(0u, gets.back().completion.count);
+    expect_all(UCS_ERR_CANCELED);
+    EXPECT_EQ(0u, copies_made);
+}
+
+TEST_P(Backlog, AGroupThatTheOwnersCloseOvertakesFails)
+{
+    post_group();
+    before_copy = [&] { return far->close(), progress_owner(), true; };
+    expect_all(UCS_ERR_CONNECTION_RESET);
+}
+
+TEST_P(Backlog, TheShareOfASlowHelperThatFailsIsCopiedAgain)
+{
+    std::promise<void> may_leave;
+
+    post_group();
+    post_group();
+    std::thread helper = stall_helper(may_leave.get_future(), false);
+    EXPECT_EQ(1u, gets.front().completion.count);
+    may_leave.set_value();
+    helper.join();
+    expect_all(UCS_OK);
+}
+
+TEST_P(Backlog, CloseWaitsForAHelperThatHasBegun)
+{
+    std::promise<void> may_leave;
+
+    post_group();
+    post_group();
+    std::thread helper = stall_helper(may_leave.get_future(), true);
+    near.close();
+    run_until_idle();
+    EXPECT_NE(nullptr, near.lane);
+    EXPECT_EQ(1u, gets.front().completion.count);
+    may_leave.set_value();
+    helper.join();
+    expect_all(UCS_ERR_CANCELED);
+}
+
+INSTANTIATE_TEST_SUITE_P(, Backlog, testing::Values(16 * KiB + 1, 64 * KiB),
                          testing::PrintToStringParamName());
 
 } // namespace
