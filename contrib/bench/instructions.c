@@ -10,8 +10,8 @@ static ucp_rkey_h rkey;
 static uint64_t *window;
 static uint64_t sent, received;
 
-/* The library reads the clock more often, and runs more timers, for a caller that is slow. Here time
- * passes only as it is read, so that no count depends on how fast callgrind runs. */
+/* The library reads the clock more often, and runs more timers, for a caller that is slow. Here
+ * time passes only as it is read, so that no count depends on how fast callgrind runs. */
 int clock_gettime(clockid_t clock_id, struct timespec *tp)
 {
     static long microseconds = 1000000;
