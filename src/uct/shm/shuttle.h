@@ -51,6 +51,9 @@ UCS_INLINE bool uct_shm_shuttle_deliver(uct_shm_lane_t *lane, uct_shm_shuttle_t 
         return false;
     }
     memcpy(body, shuttle->line + 1, sizeof(body)); /* the handler may write its answer there */
+    if (!ucs_reads_take_lines()) {
+        ucs_prefetch_to_write((const char *)shuttle->line); /* it arrives while the handler runs */
+    }
     shuttle->word = word;
     if (ucs_likely(lane->failure == UCS_OK)) {
         uct_shm_shuttle_keep(lane, shuttle);
