@@ -5,6 +5,7 @@
 #include "route.h"
 
 #include <ucp/cm/cm.h>
+#include <ucp/rma/flush.h>
 #include <ucp/stream/stream.h>
 
 #include <stdlib.h>
@@ -144,6 +145,7 @@ void ucp_conn_handle_notice(uct_lane_t *lane, const void *data, size_t length)
         ucp_conn_watch(conn);
         ucp_conn_refresh(conn);
     }
+    ucp_flush_end_if_alone(conn);
     if (conn->is_observed || !ucs_list_is_empty(&conn->held)) {
         ucp_conn_need_attention(conn);
     }

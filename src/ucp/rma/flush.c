@@ -58,6 +58,21 @@ void ucp_flush_progress(ucp_conn_t *conn)
     ucp_conn_try_clean(conn);
 }
 
+/* A worker that needs attention may hold callbacks that have to come before the flush's. */
+void ucp_flush_end_if_alone(ucp_conn_t *conn)
+{
+    ucp_request_t *marker = ucs_list_first(&conn->issued, ucp_request_t, order);
+
+    if (conn->worker->attention || conn->status != UCS_OK || ucs_list_is_empty(&conn->issued) ||
+        conn->issued.prev != &marker->order || marker->state != UCP_STATE_FLUSHING ||
+        conn->writes_acked != conn->writes_sent || !ucp_conn_is_settled(conn) ||
+        (conn->ep->flags & UCP_EP_CLOSED) || (conn->peer_flags & UCP_NOTICE_CLOSED)) {
+        return;
+    }
+    conn->is_observed = false;
+    ucp_flush_progress(conn);
+}
+
 static bool ucp_flush_must_wait(ucp_conn_t *conn)
 {
     return conn->status == UCS_OK ? !ucp_conn_is_flushed(conn) || !ucp_conn_is_settled(conn)

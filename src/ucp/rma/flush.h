@@ -8,6 +8,9 @@
 /* Ends the markers that nothing is ahead of. */
 void ucp_flush_progress(ucp_conn_t *conn);
 
+/* For a notice that has just come: ends a flush at once, if nothing else waits for the peer. */
+void ucp_flush_end_if_alone(ucp_conn_t *conn);
+
 /* Whether the peer has acknowledged its first `writes` writes. */
 UCS_INLINE bool ucp_conn_has_acked(const ucp_conn_t *conn, uint32_t writes)
 {

@@ -377,6 +377,60 @@ TEST_P(RemoteRma, TheTargetRefusesAKeyAfterUnmap)
     transfer(ep(), receiver());
 }
 
+TEST_P(RemoteRma, AFlushCallsBackAfterThePutBeforeIt)
+{
+    Window window(*this, 8, Memory::heap);
+    Param later   = Param().with(UCP_OP_ATTR_FLAG_NO_IMM_CMPL);
+    uint64_t word = 1;
+
+    warm_up();
+    Op write   = put(ep(), span_of(word), window.address(), window.key, later);
+    Op flushed = flush(ep());
+    flushed.then([&] { EXPECT_TRUE(write.done()); });
+    // Where the target can answer by itself, the answer is the first thing that the origin meets.
+    for (int i = 0; i < 100; i++) {
+        ucp_worker_progress(receiver().worker);
+    }
+    EXPECT_OK(flushed.wait());
+}
+
+TEST_P(RemoteRma, AFlushLetsACloseBehindItEnd)
+{
+    Window window(*this, 8, Memory::heap);
+    uint64_t word = 1;
+
+    warm_up();
+    ASSERT_OK(put(ep(), span_of(word), window.address(), window.key).wait());
+    Op flushed = flush(ep());
+    Op closed  = flush_close(ep());
+    for (int i = 0; i < 100; i++) {
+        ucp_worker_progress(sender().worker);
+    }
+    EXPECT_OK(flushed.wait());
+    EXPECT_OK(closed.wait());
+    EXPECT_EQ(1u, window.load<uint64_t>());
+}
+
+TEST_P(RemoteRma, AFlushsCallbackMayPutFlushAndClose)
+{
+    Window window(*this, 8, Memory::heap);
+    const uint64_t words[] = {1, 2};
+    Op second, closed;
+
+    warm_up();
+    ASSERT_OK(put(ep(), span_of(words[0]), window.address(), window.key).wait());
+    Op first = flush(ep());
+    first.then([&] {
+        EXPECT_OK(put(ep(), span_of(words[1]), window.address(), window.key).status());
+        second = flush(ep());
+        second.then([&] { closed = flush_close(ep()); });
+    });
+    EXPECT_OK(first.wait());
+    EXPECT_OK(second.wait());
+    EXPECT_OK(closed.wait());
+    EXPECT_EQ(2u, window.load<uint64_t>());
+}
+
 TEST_P(RemoteRma, ALargeTransferAfterUnmapChangesNothing)
 {
     if (GetParam().name == "env") {
