@@ -41,6 +41,17 @@ UCS_INLINE bool ucs_shared_lines_are_slow(void)
 #endif
 }
 
+/* Whether the kernel takes microseconds to start a copy between processes. On Skylake servers it
+ * does: their page tables are switched at every system call, against Meltdown. */
+UCS_INLINE bool ucs_kernel_copy_starts_slowly(void)
+{
+#ifdef __x86_64__
+    return __builtin_cpu_is("skylake-avx512");
+#else
+    return false;
+#endif
+}
+
 /* Whether reading a line that another core has just written takes it from that core altogether. */
 UCS_INLINE bool ucs_reads_take_lines(void)
 {
