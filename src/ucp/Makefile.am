@@ -69,4 +69,5 @@ libucp_core_la_SOURCES += \
 	src/ucp/tag/match.h \
 	src/ucp/tag/recv.c \
 	src/ucp/tag/recv.h \
-	src/ucp/tag/send.c
+	src/ucp/tag/send.c \
+	src/ucp/tag/urgent.c

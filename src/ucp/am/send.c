@@ -55,7 +55,7 @@ static ucs_status_t ucp_am_advance_long_rts(ucp_request_t *request)
         status = ucp_am_send_header(request);
     }
     if (status == UCS_OK) {
-        ucp_rndv_offered(request);
+        ucp_rndv_offered(request, false);
     }
     return status;
 }
@@ -80,7 +80,7 @@ static ucs_status_t ucp_am_advance_rts(ucp_request_t *request)
     status = ucp_conn_send(request->conn, UCP_MSG_AM, &request->am.wire, sizeof(ucp_wire_am_t),
                            body, length + request->am.header_left);
     if (status == UCS_OK) {
-        ucp_rndv_offered(request);
+        ucp_rndv_offered(request, false);
     }
     return status;
 }

@@ -68,6 +68,8 @@ struct ucp_conn {
     uint64_t clean_epoch;  /* all operations from before this fence are complete, but for those */
 
     ucp_sink_t sink;
+    ucp_desc_t *urgent; /* an offer that is fetched unless a receive comes for it first */
+    bool urgent_has_waited;
     ucs_list_t stream_data;
     ucs_list_t stream_receives;
     ucs_list_t stream_link;

@@ -12,7 +12,8 @@ enum {
     UCP_DESC_PARTIAL    = UCS_BIT(1), /* fragments are still to come */
     UCP_DESC_IN_HANDLER = UCS_BIT(2),
     UCP_DESC_CONSUMED   = UCS_BIT(3), /* it goes once the handler returns, or once it is whole */
-    UCP_DESC_PROBED     = UCS_BIT(4)  /* a probe has removed it */
+    UCP_DESC_PROBED     = UCS_BIT(4), /* a probe has removed it */
+    UCP_DESC_URGENT     = UCS_BIT(5)  /* with RNDV: it has room for the message, too */
 };
 
 typedef struct ucp_recv_desc {

@@ -9,6 +9,7 @@
 #include <ucp/proto/eager.h>
 #include <ucp/rma/flush.h>
 #include <ucp/stream/stream.h>
+#include <ucp/tag/recv.h>
 
 #include <stdlib.h>
 
@@ -173,6 +174,9 @@ static void ucp_conn_bury(ucp_conn_t *conn)
 unsigned ucp_conn_attend(ucp_conn_t *conn, bool is_quiet)
 {
     if (conn->status == UCS_OK) {
+        if (ucs_unlikely(conn->urgent != NULL)) {
+            ucp_tag_attend_urgent(conn);
+        }
         ucp_conn_dispatch(conn);
         if (conn->is_observed && conn->status == UCS_OK) {
             ucp_flush_progress(conn);

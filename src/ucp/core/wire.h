@@ -62,7 +62,8 @@ typedef struct {
 
 enum {
     UCP_OFFER_PACKED  = UCS_BIT(0), /* in an RTS: as in ucp_wire_tag_first_t */
-    UCP_OFFER_STRIPED = UCS_BIT(1)  /* DATA may take several lanes; a DONE then answers it */
+    UCP_OFFER_STRIPED = UCS_BIT(1), /* DATA may take several lanes; a DONE then answers it */
+    UCP_OFFER_URGENT  = UCS_BIT(2)  /* in a TAG_RTS: the sender must not wait for a receive */
 };
 
 /* One end's part in a rendezvous. Only `num_keys` keys are sent. */

@@ -100,12 +100,14 @@ ucs_status_t ucp_rndv_offer(ucp_request_t *request, ucp_wire_offer_t *offer)
     return status;
 }
 
-void ucp_rndv_offered(ucp_request_t *request)
+void ucp_rndv_offered(ucp_request_t *request, bool is_urgent)
 {
     request->conn->counts[UCP_COUNT_RNDV]++;
     request->flags |= UCP_REQUEST_EXPOSED | UCP_REQUEST_UNACKED;
     ucp_request_wait(request, UCP_STATE_RTS_SENT);
-    ucp_request_unissue(request); /* a flush must not wait for the peer to post a receive */
+    if (!is_urgent) {
+        ucp_request_unissue(request); /* a flush must not wait for the peer to post a receive */
+    }
 }
 
 /* Offers the next piece to each lane in turn, so that a faster one takes more. */

@@ -14,7 +14,7 @@
 ucs_status_t ucp_rndv_offer(ucp_request_t *request, ucp_wire_offer_t *offer);
 
 /* The RTS has left: from here on, teardown parks the request. */
-void ucp_rndv_offered(ucp_request_t *request);
+void ucp_rndv_offered(ucp_request_t *request, bool is_urgent);
 
 /* Starts a receive whose data has been cut to length. `conn` is NULL if it is gone. */
 void ucp_rndv_receive(ucp_request_t *request, ucp_conn_t *conn, const ucp_wire_offer_t *offer);

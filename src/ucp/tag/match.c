@@ -194,7 +194,9 @@ static bool ucp_tag_index_desc(ucp_tag_match_t *tags, ucp_tag_table_t *index, uc
 
 static size_t ucp_tag_desc_cost(const ucp_desc_t *desc)
 {
-    return sizeof(*desc) + (desc->flags & UCP_DESC_RNDV ? sizeof(ucp_wire_offer_t) : desc->length);
+    bool is_only_offer = (desc->flags & (UCP_DESC_RNDV | UCP_DESC_URGENT)) == UCP_DESC_RNDV;
+
+    return sizeof(*desc) + (is_only_offer ? sizeof(ucp_wire_offer_t) : desc->length);
 }
 
 bool ucp_tag_limit_allows(ucp_tag_match_t *tags, size_t bytes)

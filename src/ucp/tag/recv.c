@@ -179,7 +179,7 @@ static void ucp_tag_receive_stored(ucp_request_t *request, ucp_desc_t *desc)
     ucp_request_complete(request, request->result);
 }
 
-static void ucp_tag_on_whole(ucp_conn_t *conn, ucp_desc_t *desc)
+void ucp_tag_on_whole(ucp_conn_t *conn, ucp_desc_t *desc)
 {
     if (desc->flags & UCP_DESC_CONSUMED) {
         ucp_tag_receive_stored(desc->request, desc);
@@ -239,10 +239,17 @@ void ucp_tag_handle_rts(uct_lane_t *lane, const void *data, size_t length)
         ucp_rndv_receive(request, conn, offer);
         return;
     }
-    size_t size      = length - sizeof(ucp_tag_t);
-    ucp_desc_t *desc = ucp_tag_store(conn, tag, size, offer->length, UCP_DESC_RNDV);
-    if (desc != NULL) {
-        memcpy(desc->data, offer, size);
+    size_t size    = length - sizeof(ucp_tag_t);
+    bool is_urgent = offer->flags & UCP_OFFER_URGENT;
+    ucp_desc_t *desc =
+        ucp_tag_store(conn, tag, is_urgent ? ucs_max(size, offer->length) : size, offer->length,
+                      UCP_DESC_RNDV | (is_urgent ? UCP_DESC_URGENT : 0));
+    if (desc == NULL) {
+        return;
+    }
+    memcpy(desc->data, offer, size);
+    if (is_urgent) {
+        ucp_tag_note_urgent(conn, desc);
     }
 }
 
@@ -256,8 +263,12 @@ static ucs_status_ptr_t ucp_tag_receive_desc(ucp_request_t *request, ucp_desc_t 
         ucp_conn_send_done(ucp_desc_conn(worker, desc), desc->sync_id, UCS_OK);
     }
     if (desc->flags & UCP_DESC_RNDV) {
+        ucp_conn_t *conn = ucp_desc_conn(worker, desc);
+        if (conn != NULL && conn->urgent == desc) {
+            conn->urgent = NULL;
+        }
         ucp_tag_accept(request, desc->tag, desc->length);
-        ucp_rndv_receive(request, ucp_desc_conn(worker, desc), (const void *)desc->data);
+        ucp_rndv_receive(request, conn, (const void *)desc->data);
         ucp_desc_put(worker, desc);
     } else if (desc->flags & UCP_DESC_PARTIAL) {
         desc->flags |= UCP_DESC_CONSUMED;

@@ -264,9 +264,9 @@ struct uct_transport {
     ucs_status_t (*put)(uct_lane_t *lane, const uct_rma_t *rma, uct_completion_t *comp);
     ucs_status_t (*atomic)(uct_lane_t *lane, const uct_atomic_t *atomic, uct_completion_t *comp);
 
-    /* Asked before each send that is below the rendezvous threshold, and that its caller does not
-     * wait for: whether to let the peer get it all the same. */
-    bool (*prefers_get)(uct_lane_t *lane, size_t length);
+    /* Asked before a send that is below its rendezvous threshold: whether to let the peer get it
+     * all the same. `is_blocking`: the caller does nothing but wait for it. */
+    bool (*prefers_get)(uct_lane_t *lane, size_t length, bool is_blocking);
 
     /* Lends a buffer to one lane's peer for a rendezvous; closing the lane ends that access. It is
      * taken back after the transfer, or at the latest inside `closed` or before iface_close. An

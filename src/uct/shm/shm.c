@@ -208,7 +208,8 @@ static ucs_status_t uct_shm_iface_open(uct_domain_t *domain, uct_worker_t *worke
     memcpy(iface->super.address, &iface->address, sizeof(iface->address));
     iface->super.address_length = sizeof(iface->address);
     /* Where lines cross slowly, one copy by the kernel is no slower than two of ours as soon as a
-     * message takes several records. Elsewhere it needs the help of both cores. */
+     * message takes several records. Elsewhere, or if that copy starts slowly, it needs the help
+     * of both cores. */
     bool gets_early              = ucs_copy_waits_for_lines() && !ucs_kernel_copy_starts_slowly();
     iface->super.rndv_threshold  = gets_early ? UCT_SHM_MIN_GET : UCT_SHM_MIN_JOB;
     iface->super.max_eager_limit = ucs_copy_waits_for_lines() ? 0 : UCT_SHM_LARGE_SIZE;

@@ -354,7 +354,7 @@ UCS_INLINE bool uct_shm_trial_times_record(uct_shm_lane_t *lane, size_t length)
 }
 
 /* offload.c */
-bool uct_shm_prefers_get(uct_lane_t *base, size_t length);
+bool uct_shm_prefers_get(uct_lane_t *base, size_t length, bool is_blocking);
 
 /* relay.c */
 /* Whether this transfer is to take the relay, which the lane then holds until it lets go. */

@@ -419,7 +419,7 @@ static void sim_domain_close(uct_domain_t *domain)
     free(domain);
 }
 
-static bool sim_prefers_get(uct_lane_t *lane, size_t length)
+static bool sim_prefers_get(uct_lane_t *lane, size_t length, bool is_blocking)
 {
     return sim_chance(sim_settings.prefers_get);
 }

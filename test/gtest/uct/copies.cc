@@ -1,6 +1,8 @@
 // Cross-memory copies, with the other end acting at the worst moment: just before the system call.
 #include "station.h"
 
+#include <ucs/sys/copy.h>
+
 #include <sys/syscall.h>
 #include <sys/uio.h>
 #include <unistd.h>
@@ -204,7 +206,7 @@ TEST_P(MiddleCopy, OnlyAnOwnerThatHelpsTriesItsRingAndNotForLong)
 TEST_P(MiddleCopy, OnlyASenderThatNeverWaitsLeavesItsCopiesToThePeerAndOnlyWhileThatPays)
 {
     auto prefers_get = [&](size_t length) {
-        return near.transport().prefers_get(near.lane, length);
+        return near.transport().prefers_get(near.lane, length, false);
     };
 
     for (int i = 0; i < 1000; i++) {
@@ -215,6 +217,27 @@ TEST_P(MiddleCopy, OnlyASenderThatNeverWaitsLeavesItsCopiesToThePeerAndOnlyWhile
     }
     EXPECT_FALSE(prefers_get(4 * KiB));
     for (int i = 0; prefers_get(16 * KiB); i++) {
+        ASSERT_LT(i, 100);
+        usleep(100);
+    }
+}
+
+TEST_P(MiddleCopy, ASenderThatBlocksDoesSoOnlyWhereTheRingIsSlowAndOnlyWhileThatPays)
+{
+    auto prefers_get = [&](size_t length) {
+        uct_worker_progress(&copier.worker);
+        return near.transport().prefers_get(near.lane, length, true);
+    };
+
+    for (int i = 0; i < 1000; i++) {
+        ASSERT_FALSE(prefers_get(ucs_copy_waits_for_lines() ? 32 * KiB - 1 : 64 * KiB));
+    }
+    if (!ucs_copy_waits_for_lines()) {
+        return;
+    }
+    for (Deadline deadline; !prefers_get(32 * KiB); deadline.check()) {
+    }
+    for (int i = 0; prefers_get(32 * KiB); i++) {
         ASSERT_LT(i, 100);
         usleep(100);
     }
