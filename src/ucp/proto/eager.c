@@ -140,9 +140,18 @@ void ucp_sink_handle_first(ucp_conn_t *conn, const void *data, size_t length, si
     ucp_sink_feed(conn, (const char *)data + header_length, length - header_length);
 }
 
+/* A caller whose only receive has ended may be about to post the next. Reading on would store the
+ * messages that follow, at one more copy each, for as long as the sender keeps ahead. */
 void ucp_sink_handle_more(uct_lane_t *lane, const void *data, size_t length)
 {
-    ucp_sink_feed(lane->owner, data, length);
+    ucp_conn_t *conn       = lane->owner;
+    const ucp_sink_t *sink = &conn->sink;
+    bool is_awaited =
+        sink->request != NULL || (sink->desc != NULL && (sink->desc->flags & UCP_DESC_CONSUMED));
+
+    ucp_sink_feed(conn, data, length);
+    lane->wants_pause =
+        is_awaited && !ucp_sink_is_open(sink) && ucp_tag_none_posted(&conn->worker->tags);
 }
 
 void *ucp_sink_place(ucp_conn_t *conn, const void *header, size_t length, ucp_sink_opener_t open)

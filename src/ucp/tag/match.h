@@ -45,6 +45,11 @@ struct ucp_request *ucp_tag_take_posted(ucp_tag_match_t *tags, ucp_tag_t tag);
 void ucp_tag_unpost(ucp_tag_match_t *tags, struct ucp_request *request);
 size_t ucp_tag_count_posted(const ucp_tag_match_t *tags);
 
+UCS_INLINE bool ucp_tag_none_posted(const ucp_tag_match_t *tags)
+{
+    return tags->busy_tables == 0 && ucs_list_is_empty(&tags->recent);
+}
+
 /* Whether unexpected messages are just a list, with no index to keep and no sender to release. */
 UCS_INLINE bool ucp_tag_unexpected_are_plain(const ucp_tag_match_t *tags)
 {

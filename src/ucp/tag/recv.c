@@ -125,7 +125,7 @@ UCS_INLINE void ucp_tag_match_whole(ucp_conn_t *conn, ucp_tag_match_t *tags, ucp
 {
     ucp_request_t *oldest = ucs_list_first(&tags->recent, ucp_request_t, link);
 
-    if (tags->busy_tables == 0 && ucs_list_is_empty(&tags->recent)) {
+    if (ucp_tag_none_posted(tags)) {
         ucp_tag_store_whole(conn, tag, payload, length);
     } else if (tags->busy_tables == 0 &&
                ((oldest->info.sender_tag ^ tag) & oldest->tag_mask) == 0) {

@@ -109,6 +109,9 @@ struct uct_lane {
      * notices a dead peer even when idle, and `closed` never waits for the peer. */
     bool watched;
     bool impatient; /* set by the caller: there is another way to try, so give up connecting soon */
+    /* A handler's hint, which a transport that takes it clears: what follows on this lane is better
+     * left for the next progress call. */
+    bool wants_pause;
     uint64_t peer_domain_id; /* known by the time that caps has a bit */
     uct_lane_key_t key;
     const uct_resource_t *resource;

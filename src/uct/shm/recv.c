@@ -130,12 +130,22 @@ static UCS_NOINLINE unsigned uct_shm_rx_burst(uct_shm_lane_t *lane, uint64_t wor
     return count;
 }
 
+/* Returns the batch's new limit. */
+UCS_INLINE unsigned uct_shm_rx_heed_pause(uct_shm_lane_t *lane, unsigned most)
+{
+    if (ucs_likely(!lane->super.wants_pause)) {
+        return most;
+    }
+    lane->super.wants_pause = false;
+    return 0;
+}
+
 unsigned uct_shm_rx_drain(uct_shm_lane_t *lane)
 {
     const uct_worker_t *worker = lane->super.iface->worker;
     unsigned count             = 0;
 
-    for (; count < UCT_SHM_BATCH && ucs_likely(!lane->stopped); count++) {
+    for (unsigned most = UCT_SHM_BATCH; count < most && ucs_likely(!lane->stopped); count++) {
         char *record  = lane->rx.place;
         uint64_t word = uct_shm_record_peek(lane);
         size_t length = (uint32_t)word >> 8;
@@ -143,12 +153,14 @@ unsigned uct_shm_rx_drain(uct_shm_lane_t *lane)
             if (!uct_shm_rx_shuttles(lane)) {
                 break;
             }
+            most = uct_shm_rx_heed_pause(lane, most);
             continue;
         }
         if (ucs_unlikely(length > UCT_SHM_SHORT_BODY || (uint8_t)word >= UCT_MESSAGE_IDS ||
                          record + UCT_SHM_LINE >= lane->rx.end)) {
             lane->rx.sequence++;
             uct_shm_rx_other(lane, (uint8_t)word, length);
+            most = uct_shm_rx_heed_pause(lane, most);
         } else if (count > 0 && worker->burst_handlers[(uint8_t)word] != NULL) {
             /* Not for the first record: a lone one is delivered sooner by the plain handler. */
             count += uct_shm_rx_burst(lane, word, UCT_SHM_BATCH - count) - 1;
