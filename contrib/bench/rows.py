@@ -87,6 +87,7 @@ ROWS += [Row("use", f"tag_lat_{kind}", size, target=LEVEL)
 ROWS += [Row("use", "tag_busy", size, target=LEVEL) for size in (4 * KIB, 16 * KIB, 64 * KIB, MIB)]
 ROWS += [Row("use", "tag_bw", size, target=LEVEL) for size in (KIB, 16 * KIB)]
 ROWS += [Row("use", "tag_swap", size, target=LEVEL) for size in (8, 4 * KIB, 16 * KIB, 64 * KIB, MIB)]
+ROWS += [Row("mpi", "serial", size, target=LEVEL) for size in (4 * KIB, 16 * KIB, 64 * KIB, 192 * KIB)]
 ROWS += [Row("multi", case, 8, target=LEVEL) for case in ("tag_lat", "tag_bw")]
 ROWS += [Row("crowded", "tag_lat", size, target=LEVEL) for size in (8, 64 * KIB, MIB)]
 ROWS += sweep("sweep", 49, 512, 3 * KIB, 8 * KIB + 113, 9 * KIB, 32 * KIB, 256 * KIB)

@@ -326,7 +326,7 @@ TEST_P(UrgentOffer, EndsWithNoReceiveAndKeepsItsPlace)
     }
 }
 
-TEST_P(UrgentOffer, IsReceivedAtAnyMomentOfItsFetch)
+TEST_P(UrgentOffer, IsAnsweredOnceWheneverItsReceiveComes)
 {
     for (unsigned unsupported : {0, 1024}) {
         sim_settings.unsupported = unsupported;
@@ -338,6 +338,9 @@ TEST_P(UrgentOffer, IsReceivedAtAnyMomentOfItsFetch)
             }
             expect_message(calls);
             ASSERT_OK(send.wait());
+            settle();
+            EXPECT_EQ(1u, sim_counts.sent[UCP_MSG_DONE] + sim_counts.sent[UCP_MSG_RTR]);
+            messages_sent();
         }
     }
 }
