@@ -4,6 +4,9 @@
 #include <ucp/proto/rndv.h>
 #include <uct/api/burst.h>
 
+/* From here on, storing a message takes malloc's slow path: more than a progress call costs. */
+#define UCP_TAG_DEAR_TO_STORE UCS_KIB
+
 /* For a request in UCP_STATE_POSTED. Returns the caller's handle. */
 UCS_INLINE void *ucp_tag_post(ucp_tag_match_t *tags, ucp_request_t *request, ucp_tag_t tag,
                               ucp_tag_t mask)
@@ -136,16 +139,33 @@ UCS_INLINE void ucp_tag_match_whole(ucp_conn_t *conn, ucp_tag_match_t *tags, ucp
     }
 }
 
+/* Asks for a pause after the only receive, for the reason that ucp_sink_handle_more gives. */
+static UCS_NOINLINE void ucp_tag_handle_long(uct_lane_t *lane, const void *data, size_t length)
+{
+    ucp_conn_t *conn      = lane->owner;
+    ucp_tag_match_t *tags = &conn->worker->tags;
+    bool was_awaited      = !ucp_tag_none_posted(tags);
+
+    if (length < sizeof(ucp_tag_t)) {
+        ucp_conn_reject_message(conn, "tagged message");
+        return;
+    }
+    ucp_tag_match_whole(conn, tags, ucp_wire_word(data), (const char *)data + sizeof(ucp_tag_t),
+                        length - sizeof(ucp_tag_t));
+    lane->wants_pause = was_awaited && ucp_tag_none_posted(tags);
+}
+
 void ucp_tag_handle_whole(uct_lane_t *lane, const void *data, size_t length)
 {
     ucp_conn_t *conn = lane->owner;
 
-    if (ucs_unlikely(__builtin_sub_overflow(length, sizeof(ucp_tag_t), &length))) {
-        ucp_conn_reject_message(conn, "tagged message");
+    /* Also true of a message with no room for its tag. */
+    if (ucs_unlikely(length - sizeof(ucp_tag_t) >= UCP_TAG_DEAR_TO_STORE)) {
+        ucp_tag_handle_long(lane, data, length);
         return;
     }
     ucp_tag_match_whole(conn, &conn->worker->tags, ucp_wire_word(data),
-                        (const char *)data + sizeof(ucp_tag_t), length);
+                        (const char *)data + sizeof(ucp_tag_t), length - sizeof(ucp_tag_t));
 }
 
 char *ucp_tag_handle_burst(uct_lane_t *lane, const uct_burst_t *burst)

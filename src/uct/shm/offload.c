@@ -17,12 +17,13 @@
 static void uct_shm_offload_consider(uct_shm_lane_t *lane, ucs_time_t span, bool is_blocking)
 {
     uct_shm_offload_t *offload = &lane->offload;
+    bool never_waits           = offload->idle_polls == uct_shm_lane_iface(lane)->idle_polls;
 
     if (offload->rounds_left > 0) {
         offload->rounds_left--;
-    } else if ((is_blocking || offload->idle_polls == uct_shm_lane_iface(lane)->idle_polls) &&
-               span < UCT_SHM_OFFLOAD_ROUND * UCT_SHM_OFFLOAD_MAX_GAP &&
-               (lane->super.caps & UCT_LANE_CAP_GET) && uct_shm_tx_is_drained(lane)) {
+    } else if (span < UCT_SHM_OFFLOAD_ROUND * UCT_SHM_OFFLOAD_MAX_GAP &&
+               (lane->super.caps & UCT_LANE_CAP_GET) &&
+               (is_blocking || (never_waits && uct_shm_tx_is_drained(lane)))) {
         offload->ring_span   = span;
         offload->rounds_left = UCT_SHM_OFFLOAD_TERM;
         offload->doubts      = 0;
