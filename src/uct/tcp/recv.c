@@ -69,6 +69,13 @@ static void uct_tcp_rx_end_frame(uct_tcp_lane_t *lane)
     }
 }
 
+static bool uct_tcp_frame_is_valid(const uct_tcp_frame_t *frame)
+{
+    return frame->length <= UCT_TCP_MAX_MESSAGE && frame->id < UCT_MESSAGE_IDS &&
+           frame->header_length <= ucs_min(frame->length, UCT_MAX_HEADER) &&
+           frame->is_padding <= (frame->header_length == frame->length);
+}
+
 static void uct_tcp_rx_parse(uct_tcp_lane_t *lane, const char *data, size_t length)
 {
     const uct_handler_t *handlers = lane->super.iface->worker->handlers;
@@ -77,8 +84,7 @@ static void uct_tcp_rx_parse(uct_tcp_lane_t *lane, const char *data, size_t leng
 
     while (length >= sizeof(frame) && !lane->stopped) {
         memcpy(&frame, data, sizeof(frame));
-        if (frame.length > UCT_TCP_MAX_MESSAGE || frame.id >= UCT_MESSAGE_IDS || frame.zero != 0 ||
-            frame.header_length > ucs_min(frame.length, UCT_MAX_HEADER)) {
+        if (!uct_tcp_frame_is_valid(&frame)) {
             ucs_error("the TCP stream from %s is damaged: check the network path to that peer",
                       ucs_sockaddr_text(&lane->peer, text));
             uct_tcp_rx_refuse(lane, UCS_ERR_IO_ERROR);
@@ -96,7 +102,9 @@ static void uct_tcp_rx_parse(uct_tcp_lane_t *lane, const char *data, size_t leng
             uct_tcp_rx_begin_frame(lane, &frame, data, length);
             return;
         }
-        handlers[frame.id](&lane->super, data, frame.length);
+        if (!frame.is_padding) {
+            handlers[frame.id](&lane->super, data, frame.length);
+        }
         data += frame.length;
         length -= frame.length;
     }

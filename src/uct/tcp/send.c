@@ -12,7 +12,9 @@
 #define UCT_TCP_COPY_MAX   (2 * UCS_KIB) /* a shorter payload is cheaper to copy than to gather */
 #define UCT_TCP_PACK_MAX   (32 * UCS_KIB)
 #define UCT_TCP_WRITE_AT   (256 * UCS_KIB) /* nothing is gained by holding more */
-#define UCT_TCP_FRAME_ROOM (sizeof(uct_tcp_frame_t) + UCT_MAX_HEADER)
+#define UCT_TCP_PADDING    32
+#define UCT_TCP_ALIAS_SPAN (4 * UCS_KIB) /* a CPU may confuse addresses this far apart */
+#define UCT_TCP_FRAME_ROOM (UCT_TCP_PADDING + sizeof(uct_tcp_frame_t) + UCT_MAX_HEADER)
 
 /* The few sends of a halo exchange are never held, so that they overlap with computation. */
 #define UCT_TCP_BURST      6
@@ -81,6 +83,24 @@ static void uct_tcp_backlog_add(uct_tcp_backlog_t *backlog, const void *bytes, s
     } else {
         *next = (struct iovec){(void *)bytes, length};
         backlog->num_pieces++;
+    }
+}
+
+/* An idle socket copies to the start of a page. Zen 3's string copy is over ten times slower if its
+ * target is 1 to 31 bytes further into a page than its source, as behind a short header. */
+static void uct_tcp_backlog_pad_for(uct_tcp_backlog_t *backlog, const uct_message_t *message)
+{
+    size_t target = backlog->bytes_queued + sizeof(uct_tcp_frame_t) + message->header_length;
+    size_t lead   = (target - (uintptr_t)message->payload) % UCT_TCP_ALIAS_SPAN;
+
+    if (lead > 0 && lead < UCT_TCP_PADDING) {
+        uint8_t length        = UCT_TCP_PADDING - sizeof(uct_tcp_frame_t);
+        uct_tcp_frame_t frame = {.length = length, .header_length = length, .is_padding = 1};
+        char *start           = memset(backlog->bytes + backlog->bytes_used, 0, UCT_TCP_PADDING);
+
+        memcpy(start, &frame, sizeof(frame));
+        backlog->bytes_used += UCT_TCP_PADDING;
+        uct_tcp_backlog_add(backlog, start, UCT_TCP_PADDING);
     }
 }
 
@@ -163,6 +183,9 @@ ucs_status_t uct_tcp_send(uct_lane_t *base, const uct_message_t *message, uct_co
             return UCS_ERR_NO_MEMORY;
         }
         memset(backlog, 0, offsetof(uct_tcp_backlog_t, pieces));
+    }
+    if (message->pack == NULL && copied < message->length) {
+        uct_tcp_backlog_pad_for(backlog, message);
     }
     uct_tcp_backlog_add_frame(backlog, message, copied);
     if (!uct_tcp_tx_should_hold(lane, message) || comp == NULL ||

@@ -30,7 +30,7 @@
 UCS_OPTIONS_DECLARE(uct_tcp, UCT_TCP_OPTIONS);
 
 #define UCT_TCP_MAGIC        0x4354574cu /* "LWTC" */
-#define UCT_TCP_VERSION      1
+#define UCT_TCP_VERSION      2
 #define UCT_TCP_MAX_MESSAGE  (4 * UCS_MIB + UCT_MAX_HEADER)
 #define UCT_TCP_RX_BUFFER    (128 * UCS_KIB)
 #define UCT_TCP_CHECK_PERIOD (250 * UCS_MSEC)
@@ -65,7 +65,7 @@ typedef struct {
     uint32_t length; /* of the header and the payload */
     uint8_t id;
     uint8_t header_length;
-    uint16_t zero;
+    uint16_t is_padding; /* 1 for a frame that is all header, and is skipped */
 } uct_tcp_frame_t;
 
 typedef struct {

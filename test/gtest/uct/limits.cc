@@ -192,7 +192,7 @@ TEST(Limit, DescriptorsRunOutAtTheAcceptingEnd)
 class HandPeer
 {
 public:
-    explicit HandPeer(const Station &station, uint64_t version = 1)
+    explicit HandPeer(const Station &station, uint64_t version = 2)
         : fd(socket(AF_INET, SOCK_STREAM, 0))
     {
         sockaddr_in address = {AF_INET, 0, {htonl(INADDR_LOOPBACK)}};
@@ -224,6 +224,24 @@ public:
         stream.insert(stream.end(), body.begin(), body.end());
     }
 
+    void append_padding(size_t length)
+    {
+        append(length | length << 40 | 1ull << 48);
+        stream.resize(stream.size() + length);
+    }
+
+    Bytes receive(size_t length) const
+    {
+        Bytes bytes(length);
+        size_t done = 0;
+
+        run_until([&] {
+            done += std::max<ssize_t>(0, recv(fd, &bytes[done], length - done, MSG_DONTWAIT));
+            return done == length;
+        });
+        return bytes;
+    }
+
     void send(Station &station, size_t piece)
     {
         for (size_t offset = 0; offset < stream.size(); offset += piece) {
@@ -253,6 +271,7 @@ TEST(TcpStream, FramesSurviveEverySplit)
         HandPeer peer(station);
         station.places = piece % 2;
         for (size_t size : sizes) {
+            peer.append_padding(size % 65);
             peer.append_frame(size % 7, std::min<size_t>(size, 64), pattern(size));
         }
         peer.send(station, piece);
@@ -264,11 +283,35 @@ TEST(TcpStream, FramesSurviveEverySplit)
     }
 }
 
+TEST(TcpStream, PaddingKeepsALongPayloadFromLandingJustPastItsSource)
+{
+    ScopedEnv device("UCX_NET_DEVICES", "lo"), family("UCX_TCP_AF_PRIO", "inet");
+    const size_t page = 4 * KiB, frame_size = 8, padding = 32;
+    const Bytes header = pattern(16), source = pattern(3 * page);
+    const size_t to_page = -reinterpret_cast<uintptr_t>(source.data()) % page;
+    Station station("tcp");
+    HandPeer peer(station);
+
+    peer.send(station, 1000);
+    End &end = station.await_accepted();
+    peer.receive(8); // the answer to its greeting
+    for (size_t lead = 0; lead < 2 * padding; lead++) {
+        const auto *payload   = &source[to_page + (frame_size + header.size() - lead) % page];
+        uct_message_t message = {1, 0, uint8_t(header.size()), header.data(), payload, page};
+        Completion completion;
+        ASSERT_GE(end.try_send(message, &completion), UCS_OK);
+        size_t start = (lead > 0 && lead < padding ? padding : 0) + frame_size + header.size();
+        Bytes stream = peer.receive(start + page);
+        run_until([&] { return completion.count == 0; });
+        ASSERT_EQ(0, memcmp(payload, &stream[start], page)) << lead;
+    }
+}
+
 TEST(TcpStream, ADamagedFrameEndsItsLane)
 {
     ScopedEnv device("UCX_NET_DEVICES", "lo"), family("UCX_TCP_AF_PRIO", "inet");
 
-    for (uint64_t frame : {0xffffffffull, 32ull << 32, 1ull << 40, 1ull << 48}) {
+    for (uint64_t frame : {0xffffffffull, 32ull << 32, 1ull << 40, 2ull << 48, 1ull << 48 | 1}) {
         CapturedOutput log;
         Station station("tcp");
         HandPeer peer(station);
@@ -290,7 +333,7 @@ TEST(TcpStream, AGreetingOfAnotherVersionIsDroppedAtOnceAndSilenceAfterTenSecond
     Station station("tcp");
     uct_poller_t *poller = &station.iface->poller;
     ucs_time_t start     = ucs_time_now();
-    HandPeer silent(station), newer(station, 2);
+    HandPeer silent(station), newer(station, 3);
 
     newer.send(station, 1000);
     run_until([&] { return newer.is_dropped(); });
