@@ -73,7 +73,8 @@ static bool uct_tcp_frame_is_valid(const uct_tcp_frame_t *frame)
 {
     return frame->length <= UCT_TCP_MAX_MESSAGE && frame->id < UCT_MESSAGE_IDS &&
            frame->header_length <= ucs_min(frame->length, UCT_MAX_HEADER) &&
-           frame->is_padding <= (frame->header_length == frame->length);
+           (frame->is_padding == 0 ||
+            (frame->is_padding == 1 && frame->header_length == frame->length));
 }
 
 static void uct_tcp_rx_parse(uct_tcp_lane_t *lane, const char *data, size_t length)

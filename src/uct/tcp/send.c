@@ -107,10 +107,13 @@ static void uct_tcp_backlog_pad_for(uct_tcp_backlog_t *backlog, const uct_messag
 static void uct_tcp_backlog_add_frame(uct_tcp_backlog_t *backlog, const uct_message_t *message,
                                       size_t copied)
 {
-    char *start        = backlog->bytes + backlog->bytes_used;
     uct_message_t part = *message;
     size_t lent        = message->pack == NULL ? message->length - copied : 0;
 
+    if (lent > 0) {
+        uct_tcp_backlog_pad_for(backlog, message);
+    }
+    char *start           = backlog->bytes + backlog->bytes_used;
     part.length           = copied;
     size_t written        = uct_message_write(&part, start + sizeof(uct_tcp_frame_t));
     uct_tcp_frame_t frame = {(uint32_t)(written + lent), message->id, message->header_length, 0};
@@ -183,9 +186,6 @@ ucs_status_t uct_tcp_send(uct_lane_t *base, const uct_message_t *message, uct_co
             return UCS_ERR_NO_MEMORY;
         }
         memset(backlog, 0, offsetof(uct_tcp_backlog_t, pieces));
-    }
-    if (message->pack == NULL && copied < message->length) {
-        uct_tcp_backlog_pad_for(backlog, message);
     }
     uct_tcp_backlog_add_frame(backlog, message, copied);
     if (!uct_tcp_tx_should_hold(lane, message) || comp == NULL ||
