@@ -54,8 +54,9 @@ CLEANFILES             =
 
 include src/Makefile.am
 include src/ucs/Makefile.am
-include src/ucs/config/Makefile.am
+include src/ucs/settings/Makefile.am
 include src/ucs/debug/Makefile.am
+include src/ucs/gpu/Makefile.am
 include src/ucs/net/Makefile.am
 include src/ucs/rcache/Makefile.am
 include src/ucm/Makefile.am
@@ -73,6 +74,7 @@ include test/fuzz/Makefile.am
 include test/hosts/Makefile.am
 include test/soak/Makefile.am
 include examples/Makefile.am
+include contrib/cuda-sim/Makefile.am
 include contrib/efa-sim/Makefile.am
 include test/gtest/Makefile.am
 include config/package/Makefile.am

@@ -13,10 +13,10 @@ libucs_la_SOURCES += \
     src/ucs/sys/hashing.h \
     src/ucs/sys/lock.h \
     src/ucs/sys/memcheck.h \
-    src/ucs/sys/numa.c \
-    src/ucs/sys/random.c \
-    src/ucs/sys/random.h \
-    src/ucs/sys/sys.c \
-    src/ucs/sys/sys.h \
+    src/ucs/host/numa.c \
+    src/ucs/host/random.c \
+    src/ucs/host/random.h \
+    src/ucs/host/sys.c \
+    src/ucs/host/sys.h \
     src/ucs/time/clock.c \
     src/ucs/time/clock.h

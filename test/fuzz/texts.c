@@ -2,7 +2,7 @@
 #include "fuzzer.h"
 
 #include <tools/perftest/command.h>
-#include <ucs/config/settings.h>
+#include <ucs/settings/settings.h>
 
 #include <setjmp.h>
 #include <string.h>

@@ -20,6 +20,8 @@ include test/gtest/uct/Makefile.am
 include test/gtest/ucp/Makefile.am
 include test/gtest/sim/Makefile.am
 include test/gtest/ib/Makefile.am
+include test/gtest/net/Makefile.am
+include test/gtest/gpu/Makefile.am
 endif
 
 GTEST_BINARIES = $(filter gtest_%,$(check_PROGRAMS))

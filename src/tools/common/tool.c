@@ -1,6 +1,6 @@
 #include "tool.h"
 
-#include <ucs/config/values.h>
+#include <ucs/settings/values.h>
 
 #include <errno.h>
 #include <inttypes.h>

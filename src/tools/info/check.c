@@ -5,7 +5,7 @@
 #include <tools/common/json.h>
 #include <tools/common/tool.h>
 #include <tools/perftest/run.h>
-#include <ucs/config/lines.h>
+#include <ucs/settings/lines.h>
 
 #include <errno.h>
 #include <glob.h>

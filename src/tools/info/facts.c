@@ -5,9 +5,9 @@
 
 #include <tools/common/json.h>
 #include <tools/common/tool.h>
-#include <ucs/config/global.h>
-#include <ucs/config/settings.h>
-#include <ucs/sys/sys.h>
+#include <ucs/host/sys.h>
+#include <ucs/settings/global.h>
+#include <ucs/settings/settings.h>
 #include <uct/api/version.h>
 
 #include <dlfcn.h>

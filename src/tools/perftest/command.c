@@ -1,8 +1,8 @@
 #include "command.h"
 
 #include <tools/common/tool.h>
-#include <ucs/config/lines.h>
-#include <ucs/config/values.h>
+#include <ucs/settings/lines.h>
+#include <ucs/settings/values.h>
 
 #include <limits.h>
 #include <stdio.h>

@@ -1,7 +1,7 @@
 #include "params.h"
 
 #include <tools/common/tool.h>
-#include <ucs/config/values.h>
+#include <ucs/settings/values.h>
 #include <ucs/type/thread_mode.h>
 
 #include <string.h>

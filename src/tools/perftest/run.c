@@ -2,7 +2,7 @@
 #include "run.h"
 
 #include <tools/common/tool.h>
-#include <ucs/sys/sys.h>
+#include <ucs/host/sys.h>
 
 #include <errno.h>
 #include <inttypes.h>

@@ -2,9 +2,9 @@
 #include "run.h"
 
 #include <tools/common/tool.h>
-#include <ucs/config/global.h>
-#include <ucs/config/settings.h>
-#include <ucs/sys/sys.h>
+#include <ucs/host/sys.h>
+#include <ucs/settings/global.h>
+#include <ucs/settings/settings.h>
 
 #include <stdio.h>
 #include <stdlib.h>

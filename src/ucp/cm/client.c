@@ -1,8 +1,8 @@
 /* The client's side of a handshake. */
 #include "handshake.h"
 
-#include <ucs/sys/random.h>
-#include <ucs/sys/sys.h>
+#include <ucs/host/random.h>
+#include <ucs/host/sys.h>
 
 #include <errno.h>
 #include <stdlib.h>

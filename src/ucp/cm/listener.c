@@ -1,7 +1,7 @@
 /* The server's side of a handshake. */
 #include "handshake.h"
 
-#include <ucs/sys/sys.h>
+#include <ucs/host/sys.h>
 
 #include <errno.h>
 #include <stdlib.h>

@@ -2,7 +2,7 @@
  * call in every progress call would slow the lanes down. */
 #include "handshake.h"
 
-#include <ucs/sys/sys.h>
+#include <ucs/host/sys.h>
 
 #include <stdlib.h>
 #include <sys/epoll.h>

@@ -1,8 +1,8 @@
 #include "address.h"
 
 #include <ucs/debug/log.h>
+#include <ucs/host/sys.h>
 #include <ucs/sys/hashing.h>
-#include <ucs/sys/sys.h>
 
 #include <stdlib.h>
 

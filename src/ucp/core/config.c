@@ -4,9 +4,9 @@
 #include "options.h"
 
 #include <ucp/cm/cm.h>
-#include <ucs/config/global.h>
-#include <ucs/config/settings.h>
-#include <ucs/config/values.h>
+#include <ucs/settings/global.h>
+#include <ucs/settings/settings.h>
+#include <ucs/settings/values.h>
 
 #include <stdlib.h>
 

@@ -3,7 +3,7 @@
 #define UCP_CORE_CONFIG_H_
 
 #include <ucp/api/ucp.h>
-#include <ucs/config/options.h>
+#include <ucs/settings/options.h>
 
 BEGIN_C_DECLS
 

@@ -6,7 +6,7 @@
 
 #include <ucp/rma/mem.h>
 #include <ucs/debug/log.h>
-#include <ucs/sys/random.h>
+#include <ucs/host/random.h>
 
 #include <stdlib.h>
 
@@ -73,6 +73,8 @@ ucs_status_t ucp_init_version(unsigned api_major, unsigned api_minor, const ucp_
     context->request_cleanup =
         ucp_field(params, UCP_PARAM_FIELD_REQUEST_CLEANUP, request_cleanup, NULL);
     context->is_shared = ucp_field(params, UCP_PARAM_FIELD_MT_WORKERS_SHARED, mt_workers_shared, 0);
+    context->estimated_peers =
+        ucp_field(params, UCP_PARAM_FIELD_ESTIMATED_NUM_EPS, estimated_num_eps, 0);
     ucp_entity_name(context->name, ucp_field(params, UCP_PARAM_FIELD_NAME, name, NULL), context);
     pthread_mutex_init(&context->regions_lock, NULL);
     ucs_hash_init(&context->regions);

@@ -15,6 +15,7 @@ typedef struct ucp_context {
     size_t request_size;
     ucp_request_init_callback_t request_init;
     ucp_request_cleanup_callback_t request_cleanup;
+    size_t estimated_peers; /* 0 if the caller did not say */
     bool is_shared;
     bool has_device_atomics;
     char name[UCP_ENTITY_NAME_MAX];

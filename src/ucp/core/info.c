@@ -7,7 +7,7 @@
 
 #include <ucp/cm/cm.h>
 #include <ucp/rma/mem.h>
-#include <ucs/config/values.h>
+#include <ucs/settings/values.h>
 
 #include <stdlib.h>
 #include <unistd.h>

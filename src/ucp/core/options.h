@@ -2,7 +2,7 @@
 #ifndef UCP_CORE_OPTIONS_H_
 #define UCP_CORE_OPTIONS_H_
 
-#include <ucs/config/options.h>
+#include <ucs/settings/options.h>
 
 BEGIN_C_DECLS
 

@@ -2,7 +2,7 @@
 
 #include "build_info.h"
 
-#include <ucs/config/values.h>
+#include <ucs/settings/values.h>
 
 #include <dlfcn.h>
 #include <pthread.h>

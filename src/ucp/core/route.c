@@ -1,6 +1,6 @@
 #include "route.h"
 
-#include <ucs/sys/sys.h>
+#include <ucs/host/sys.h>
 
 #include <string.h>
 

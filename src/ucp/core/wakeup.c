@@ -2,7 +2,7 @@
 #include "worker.h"
 
 #include <ucs/debug/log.h>
-#include <ucs/sys/sys.h>
+#include <ucs/host/sys.h>
 
 #include <errno.h>
 #include <poll.h>

@@ -35,6 +35,7 @@ static ucs_status_t ucp_worker_open_ifaces(ucp_worker_t *worker)
     for (unsigned id = 0; id < UCT_MESSAGE_IDS; id++) {
         worker->uct.handlers[id] = id < UCP_MSG_COUNT ? ucp_handlers[id] : ucp_handle_unknown;
     }
+    worker->uct.expected_peers              = worker->context->estimated_peers;
     worker->uct.burst_handlers[UCP_MSG_TAG] = ucp_tag_handle_burst;
     for (unsigned i = 0; i < domains->count; i++) {
         ucs_status_t status = uct_iface_open(domains->domains[i], &worker->uct, (uint8_t)i,

@@ -2,8 +2,8 @@
 
 #include <ucp/dt/data.h>
 #include <ucs/debug/log.h>
-#include <ucs/sys/random.h>
-#include <ucs/sys/sys.h>
+#include <ucs/host/random.h>
+#include <ucs/host/sys.h>
 
 #include <inttypes.h>
 #include <stdlib.h>

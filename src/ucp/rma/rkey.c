@@ -3,7 +3,7 @@
 #include "mem.h"
 
 #include <ucp/core/conn.h>
-#include <ucs/sys/sys.h>
+#include <ucs/host/sys.h>
 
 #include <stdlib.h>
 #include <sys/mman.h>

@@ -1,5 +1,5 @@
 #include <ucp/core/conn.h>
-#include <ucs/sys/sys.h>
+#include <ucs/host/sys.h>
 
 #define UCP_TAG_LONG_SEARCH   16
 #define UCP_TAG_GUESSED_LIMIT (16 * UCS_MIB)
@@ -203,7 +203,7 @@ bool ucp_tag_limit_allows(ucp_tag_match_t *tags, size_t bytes)
 {
     if (ucs_unlikely(bytes > tags->unexpected_limit) && tags->has_guessed_limit) {
         tags->has_guessed_limit = false;
-        tags->unexpected_limit  = ucs_memory_available() / 4;
+        tags->unexpected_limit  = ucs_memory_share(0) / 4;
     }
     return bytes <= tags->unexpected_limit;
 }

@@ -1,7 +1,7 @@
 #include "socket.h"
 
 #include <ucs/debug/log.h>
-#include <ucs/sys/sys.h>
+#include <ucs/host/sys.h>
 
 #include <arpa/inet.h>
 #include <errno.h>

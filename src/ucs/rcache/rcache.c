@@ -2,7 +2,7 @@
 
 #include "unmap_watch.h"
 
-#include <ucs/sys/sys.h>
+#include <ucs/host/sys.h>
 
 #include <pthread.h>
 #include <stdlib.h>

@@ -1,7 +1,7 @@
 #include "unmap_watch.h"
 
 #include <ucs/debug/log.h>
-#include <ucs/sys/sys.h>
+#include <ucs/host/sys.h>
 
 #include <errno.h>
 #include <fcntl.h>

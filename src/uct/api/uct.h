@@ -18,16 +18,17 @@
 #ifndef UCT_API_UCT_H_
 #define UCT_API_UCT_H_
 
-#include <ucs/config/options.h>
+#include <ucs/settings/options.h>
 #include <uct/api/worker.h>
 
 BEGIN_C_DECLS
 
-#define UCT_MAX_DOMAINS     48
-#define UCT_MAX_ADDRESS     255 /* bytes in an iface's address */
-#define UCT_MAX_HEADER      64  /* bytes in a message's header */
-#define UCT_MIN_MESSAGE     128 /* every lane takes messages of this size */
-#define UCT_MAX_DEVICE_NAME 72
+#define UCT_MAX_DOMAINS      48
+#define UCT_MAX_ADDRESS      255 /* bytes in an iface's address */
+#define UCT_MAX_HEADER       64  /* bytes in a message's header */
+#define UCT_MIN_MESSAGE      128 /* every lane takes messages of this size */
+#define UCT_MAX_DEVICE_NAME  72
+#define UCT_MAX_INJECTED_PUT 4096
 
 typedef struct uct_transport uct_transport_t;
 typedef struct uct_selection uct_selection_t;
@@ -65,8 +66,8 @@ struct uct_iface {
     size_t rndv_threshold;  /* from this size on, a rendezvous beats an eager send */
     size_t max_eager_limit; /* that a lane may come to have */
     size_t rma_threshold;   /* from this size on, put and get beat messages */
-    double latency;         /* seconds: a nominal figure, like the bandwidth */
-    double bandwidth;       /* bytes per second */
+    double latency;         /* seconds: a nominal figure */
+    double bandwidth;       /* bytes per second; weights the stripes of a transfer */
 };
 
 /* One iface of another worker, or of this one, as that worker's address describes it. */
@@ -99,16 +100,20 @@ enum {
 /* The transport may change limits and capabilities at any time, as it learns of the peer. */
 struct uct_lane {
     uct_iface_t *iface;
-    void *owner;          /* the caller's */
-    uint32_t max_inject;  /* payload of an inject; 0 without that operation */
-    uint32_t max_message; /* header and payload of a send */
-    size_t max_rma;       /* bytes in one get or put */
+    void *owner;             /* the caller's */
+    uint32_t max_inject;     /* payload of an inject; 0 without that operation */
+    uint32_t max_message;    /* header and payload of a send */
+    size_t max_rma;          /* bytes in one get or put */
+    uint32_t max_put_inject; /* 0 without that operation; at most UCT_MAX_INJECTED_PUT */
     unsigned caps;
     uint32_t eager_limit; /* if not 0, eager sends below it have been beating rendezvous */
     /* Set by the caller, perhaps later: either end handles peer failure. The transport then
      * notices a dead peer even when idle, and `closed` never waits for the peer. */
     bool watched;
     bool impatient; /* set by the caller: there is another way to try, so give up connecting soon */
+    /* Set by the caller, perhaps later, unless 0: there is another way to the peer, so fail once
+     * the link has been silent this long, idle or not. A peer that only computes is not silent. */
+    ucs_time_t patience;
     /* A handler's hint, which a transport that takes it clears: what follows on this lane is better
      * left for the next progress call. */
     bool wants_pause;
@@ -173,11 +178,12 @@ enum {
     UCT_ACCESS_WRITE = UCS_BIT(1)
 };
 
-/* The transport registers the local buffer itself, if it needs to. */
+/* Without `local`, the transport registers the buffer itself, if it needs to. */
 typedef struct {
     void *buffer;
     size_t length; /* 1 to max_rma */
     uct_mem_t remote;
+    const uct_mem_t *local; /* from this domain's mem_reg or mem_import; covers the buffer */
 } uct_rma_t;
 
 /* 64 bits, aligned. The old value is in *result by the time of the completion. */
@@ -207,6 +213,10 @@ struct uct_upcalls {
     /* Every completion of the lane is in, no write of the peer can land through it any more, and
      * a read that the peer has not finished will fail there. The lane is freed on return. */
     void (*closed)(uct_lane_t *lane);
+    /* Optional. Around a long copy, from progress: other threads may do meanwhile whatever an
+     * upcall may. */
+    void (*step_out)(uct_worker_t *worker);
+    void (*step_in)(uct_worker_t *worker);
 };
 
 struct uct_transport {
@@ -267,6 +277,13 @@ struct uct_transport {
     ucs_status_t (*put)(uct_lane_t *lane, const uct_rma_t *rma, uct_completion_t *comp);
     ucs_status_t (*atomic)(uct_lane_t *lane, const uct_atomic_t *atomic, uct_completion_t *comp);
 
+    /* A put of up to max_put_inject bytes, which are copied during the call. False means that
+     * nothing happened and nothing follows: use `put`. The data is in place soon, with no progress
+     * of the peer, and by the time that a later `settle` completes. That reports any that was lost.
+     */
+    bool (*put_inject)(uct_lane_t *lane, const void *payload, size_t length, uct_mem_t remote);
+    ucs_status_t (*settle)(uct_lane_t *lane, uct_completion_t *comp);
+
     /* Asked before a send that is below its rendezvous threshold: whether to let the peer get it
      * all the same. `is_blocking`: the caller does nothing but wait for it. */
     bool (*prefers_get)(uct_lane_t *lane, size_t length, bool is_blocking);
@@ -282,6 +299,9 @@ struct uct_transport {
      * or put, and without this, takes plain addresses. */
     ucs_status_t (*mem_reg)(uct_domain_t *domain, void *address, size_t length, unsigned access,
                             uct_mem_t **mem_p);
+    /* The same for memory that the CPU cannot touch, which starts at `offset` in a dmabuf. */
+    ucs_status_t (*mem_import)(uct_domain_t *domain, void *address, size_t length, int dmabuf,
+                               size_t offset, unsigned access, uct_mem_t **mem_p);
     void (*mem_dereg)(uct_domain_t *domain, uct_mem_t *mem);
 
     /* Zeroed memory that peers on this host can map with no help from the owner, in place of
@@ -300,6 +320,7 @@ enum {
     UCT_WIRE_ID_TCP,
     UCT_WIRE_ID_RC,
     UCT_WIRE_ID_SRD,
+    UCT_WIRE_ID_UD,
     UCT_WIRE_ID_FIRST_EXTERNAL = 128
 };
 

@@ -60,11 +60,12 @@ struct uct_worker {
     const uct_upcalls_t *upcalls;
     uint64_t id;
     uint64_t secret;
-    bool wakeup;      /* the owner may sleep */
-    bool in_progress; /* upcalls are running */
-    bool is_spinning; /* lately the caller has not worked or yielded between progress calls */
-    int event_fd;     /* an epoll set, if `wakeup` */
-    int timer_fd;     /* in that set, once a sleep has had a deadline */
+    size_t expected_peers; /* the owner's estimate, set before any iface opens; 0 if it has none */
+    bool wakeup;           /* the owner may sleep */
+    bool in_progress;      /* upcalls are running */
+    bool is_spinning;      /* lately the caller has not worked or yielded between progress calls */
+    int event_fd;          /* an epoll set, if `wakeup` */
+    int timer_fd;          /* in that set, once a sleep has had a deadline */
 };
 
 /* The caller then fills every one of worker->handlers. */

@@ -2,9 +2,9 @@
 #include <uct/api/uct.h>
 
 #include <ucs/debug/log.h>
+#include <ucs/host/random.h>
+#include <ucs/host/sys.h>
 #include <ucs/sys/copy.h>
-#include <ucs/sys/random.h>
-#include <ucs/sys/sys.h>
 
 void uct_domain_init(uct_domain_t *domain, const uct_transport_t *transport)
 {

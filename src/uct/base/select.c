@@ -1,6 +1,6 @@
 /* Which transports and devices the user allows. */
-#include <ucs/config/values.h>
 #include <ucs/debug/log.h>
+#include <ucs/settings/values.h>
 #include <uct/api/uct.h>
 
 #include <fnmatch.h>

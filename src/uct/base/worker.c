@@ -1,9 +1,9 @@
 #include <uct/api/worker.h>
 
 #include <ucs/debug/log.h>
+#include <ucs/host/random.h>
+#include <ucs/host/sys.h>
 #include <ucs/net/socket.h>
-#include <ucs/sys/random.h>
-#include <ucs/sys/sys.h>
 
 #include <string.h>
 #include <sys/epoll.h>

@@ -1,7 +1,7 @@
 #include "memory.h"
 
 #include <ucs/debug/log.h>
-#include <ucs/sys/sys.h>
+#include <ucs/host/sys.h>
 
 #include <errno.h>
 #include <stdlib.h>
@@ -65,7 +65,7 @@ ucs_rcache_t *uct_ib_rcache_create(uct_ib_domain_t *domain)
         params.max_regions = UCT_IB_IDLE_REGIONS;
     }
     if (params.max_bytes == UCS_OPTION_AUTO) {
-        params.max_bytes = ucs_memory_available() / 4;
+        params.max_bytes = ucs_memory_share(0) / 4;
     }
     return ucs_rcache_create(&params);
 }

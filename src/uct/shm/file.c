@@ -3,9 +3,9 @@
 #include "segment.h"
 
 #include <ucs/debug/log.h>
+#include <ucs/host/random.h>
+#include <ucs/host/sys.h>
 #include <ucs/sys/hashing.h>
-#include <ucs/sys/random.h>
-#include <ucs/sys/sys.h>
 
 #include <dirent.h>
 #include <errno.h>

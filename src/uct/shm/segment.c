@@ -1,6 +1,6 @@
 #include "segment.h"
 
-#include <ucs/sys/sys.h>
+#include <ucs/host/sys.h>
 
 #include <errno.h>
 #include <fcntl.h>

@@ -2,9 +2,9 @@
 #include "shm.h"
 
 #include <ucs/debug/log.h>
+#include <ucs/host/sys.h>
 #include <ucs/sys/copy.h>
 #include <ucs/sys/lock.h>
-#include <ucs/sys/sys.h>
 
 #include <errno.h>
 #include <stdlib.h>

@@ -1,8 +1,8 @@
 /* Waking a sleeping peer: an empty datagram to an abstract socket, which leaves no file. */
 #include "shm.h"
 
+#include <ucs/host/sys.h>
 #include <ucs/net/socket.h>
-#include <ucs/sys/sys.h>
 
 #include <errno.h>
 #include <inttypes.h>

@@ -3,8 +3,8 @@
 #include <common/child.h>
 #include <common/node.h>
 
-#include <ucs/config/values.h>
 #include <ucs/debug/log.h>
+#include <ucs/settings/values.h>
 
 #include <sys/stat.h>
 #include <unistd.h>

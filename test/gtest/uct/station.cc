@@ -1,6 +1,6 @@
 #include "station.h"
 
-#include <ucs/config/settings.h>
+#include <ucs/settings/settings.h>
 
 #include <sched.h>
 

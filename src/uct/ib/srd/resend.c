@@ -10,7 +10,7 @@
 #include "srd.h"
 
 #include <ucs/debug/log.h>
-#include <ucs/sys/sys.h>
+#include <ucs/host/sys.h>
 
 #include <stdlib.h>
 #include <string.h>

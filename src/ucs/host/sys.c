@@ -89,7 +89,8 @@ static size_t ucs_soft_limit(int resource)
     return getrlimit(resource, &limit) == 0 ? limit.rlim_cur : SIZE_MAX;
 }
 
-size_t ucs_memory_available(void)
+/* What this process shares with the others of its job. */
+static size_t ucs_host_memory(void)
 {
     size_t limit = SIZE_MAX;
     char groups[4096];
@@ -102,8 +103,35 @@ size_t ucs_memory_available(void)
     } else if ((line = strstr(groups, "0::")) != NULL) {
         limit = ucs_cgroup_memory_limit("/sys/fs/cgroup", line + strlen("0::"), "memory.max");
     }
-    limit = ucs_min(limit, ucs_min(ucs_soft_limit(RLIMIT_AS), ucs_soft_limit(RLIMIT_DATA)));
     return ucs_min(limit, (size_t)sysconf(_SC_PHYS_PAGES) * ucs_page_size());
+}
+
+size_t ucs_memory_available(void)
+{
+    return ucs_min(ucs_host_memory(),
+                   ucs_min(ucs_soft_limit(RLIMIT_AS), ucs_soft_limit(RLIMIT_DATA)));
+}
+
+static unsigned long ucs_local_process_count(void)
+{
+    static const char *const names[] = {"OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS",
+                                        "LOCAL_WORLD_SIZE", "SLURM_STEP_TASKS_PER_NODE"};
+
+    for (size_t i = 0; i < sizeof(names) / sizeof(*names); i++) {
+        const char *text    = getenv(names[i]);
+        unsigned long count = text == NULL ? 0 : strtoul(text, NULL, 10);
+        if (count > 0) {
+            return count;
+        }
+    }
+    return (unsigned long)ucs_max(sysconf(_SC_NPROCESSORS_ONLN), 1);
+}
+
+size_t ucs_memory_share(unsigned local_processes)
+{
+    size_t count = local_processes != 0 ? local_processes : ucs_local_process_count();
+
+    return ucs_min(ucs_host_memory() / count, ucs_memory_available());
 }
 
 bool ucs_fd_limit_raise(void)

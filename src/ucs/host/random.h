@@ -1,5 +1,5 @@
-#ifndef UCS_SYS_RANDOM_H_
-#define UCS_SYS_RANDOM_H_
+#ifndef UCS_HOST_RANDOM_H_
+#define UCS_HOST_RANDOM_H_
 
 #include <ucs/sys/compiler.h>
 

@@ -1,8 +1,8 @@
 /* The syntax of values. Letter case never matters. Each parser returns false for a bad text. */
-#ifndef UCS_CONFIG_VALUES_H_
-#define UCS_CONFIG_VALUES_H_
+#ifndef UCS_SETTINGS_VALUES_H_
+#define UCS_SETTINGS_VALUES_H_
 
-#include <ucs/config/options.h>
+#include <ucs/settings/options.h>
 
 BEGIN_C_DECLS
 

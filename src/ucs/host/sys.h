@@ -1,6 +1,6 @@
 /* Facts about this process and its host. */
-#ifndef UCS_SYS_SYS_H_
-#define UCS_SYS_SYS_H_
+#ifndef UCS_HOST_SYS_H_
+#define UCS_HOST_SYS_H_
 
 #include <ucs/sys/compiler.h>
 #include <ucs/type/status.h>
@@ -26,6 +26,10 @@ size_t ucs_page_size(void);
 
 /* Physical memory, or the limit of the control group, ulimit -v or ulimit -d if that is lower. */
 size_t ucs_memory_available(void);
+
+/* One process's part of that, on a host that runs `local_processes`. With 0, for a job that does
+ * not say, it is the launcher's count, or else one process for each CPU. */
+size_t ucs_memory_share(unsigned local_processes);
 
 /* Call when making a descriptor failed. True if errno was EMFILE and the soft limit has now been
  * raised, so that another try is worthwhile. Keeps errno. */

@@ -1,8 +1,8 @@
 /* Reads a text file by lines, however it was saved: LF, CRLF or CR line ends, UTF-8 or UTF-16, with
  * or without a byte-order mark, with the no-break spaces and curly quotes of text pasted from a
  * document. It prints nothing: the caller reports `problem`, with the path and the line number. */
-#ifndef UCS_CONFIG_LINES_H_
-#define UCS_CONFIG_LINES_H_
+#ifndef UCS_SETTINGS_LINES_H_
+#define UCS_SETTINGS_LINES_H_
 
 #include <ucs/sys/compiler.h>
 #include <ucs/type/status.h>

@@ -1,8 +1,8 @@
 /* The list of settings behind ucs_config_t, and where they come from. */
-#ifndef UCS_CONFIG_SETTINGS_H_
-#define UCS_CONFIG_SETTINGS_H_
+#ifndef UCS_SETTINGS_SETTINGS_H_
+#define UCS_SETTINGS_SETTINGS_H_
 
-#include <ucs/config/options.h>
+#include <ucs/settings/options.h>
 
 BEGIN_C_DECLS
 

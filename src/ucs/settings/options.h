@@ -7,8 +7,8 @@
  *
  *   UCS_OPTIONS_DECLARE(uct_tcp, UCT_TCP_OPTIONS);  yields uct_tcp_config_t and uct_tcp_options
  *   UCS_OPTIONS_DEFINE(uct_tcp, UCT_TCP_OPTIONS);   in one source file */
-#ifndef UCS_CONFIG_OPTIONS_H_
-#define UCS_CONFIG_OPTIONS_H_
+#ifndef UCS_SETTINGS_OPTIONS_H_
+#define UCS_SETTINGS_OPTIONS_H_
 
 #include <ucs/config/types.h>
 #include <ucs/time/clock.h>

@@ -4,7 +4,7 @@
 #include "values.h"
 
 #include <ucs/debug/log.h>
-#include <ucs/sys/sys.h>
+#include <ucs/host/sys.h>
 
 #include <ctype.h>
 #include <dlfcn.h>

@@ -1,8 +1,8 @@
 /* The options that belong to the process, and not to one context. */
-#ifndef UCS_CONFIG_GLOBAL_H_
-#define UCS_CONFIG_GLOBAL_H_
+#ifndef UCS_SETTINGS_GLOBAL_H_
+#define UCS_SETTINGS_GLOBAL_H_
 
-#include <ucs/config/options.h>
+#include <ucs/settings/options.h>
 
 BEGIN_C_DECLS
 

@@ -1,0 +1,1 @@
+## Device memory, on the software CUDA driver.

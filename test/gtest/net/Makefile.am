@@ -1,0 +1,1 @@
+## TCP, sockets and the progress engine.
