@@ -23,18 +23,21 @@ void ucs_hash_cleanup(ucs_hash_t *hash)
     ucs_hash_init(hash);
 }
 
-void ucs_hash_grow(ucs_hash_t *hash)
+/* Without memory, the table stays as it is. */
+static void ucs_hash_resize(ucs_hash_t *hash, unsigned bits)
 {
     size_t old_count              = ucs_hash_num_buckets(hash);
     ucs_hash_node_t **old_buckets = hash->buckets;
-    ucs_hash_node_t **buckets     = calloc(2 * old_count, sizeof(ucs_hash_node_t *));
+    ucs_hash_node_t **buckets     = bits == UCS_HASH_FIRST_BITS
+                                        ? hash->first_buckets
+                                        : calloc((size_t)1 << bits, sizeof(ucs_hash_node_t *));
 
-    hash->grow_at *= 2;
     if (buckets == NULL) {
         return;
     }
     hash->buckets = buckets;
-    hash->shift--;
+    hash->shift   = 64 - bits;
+    hash->grow_at = ucs_hash_num_buckets(hash);
     for (size_t i = 0; i < old_count; i++) {
         while (old_buckets[i] != NULL) {
             ucs_hash_node_t *node           = old_buckets[i];
@@ -45,6 +48,24 @@ void ucs_hash_grow(ucs_hash_t *hash)
     }
     if (old_buckets != hash->first_buckets) {
         free(old_buckets);
+    }
+}
+
+void ucs_hash_grow(ucs_hash_t *hash)
+{
+    hash->grow_at *= 2; /* when to try again, if this fails */
+    ucs_hash_resize(hash, 64 - hash->shift + 1);
+}
+
+void ucs_hash_trim(ucs_hash_t *hash)
+{
+    unsigned bits = UCS_HASH_FIRST_BITS;
+
+    while (((size_t)1 << bits) < 2 * hash->num_keys) {
+        bits++;
+    }
+    if (bits + 1 < 64 - hash->shift) {
+        ucs_hash_resize(hash, bits);
     }
 }
 

@@ -34,6 +34,9 @@ void ucs_hash_cleanup(ucs_hash_t *hash);
 
 void ucs_hash_grow(ucs_hash_t *hash);
 
+/* Gives back the buckets of a table that is mostly empty. Slots found earlier are void. */
+void ucs_hash_trim(ucs_hash_t *hash);
+
 /* Calls `visit` on every node, which must leave the table as it is. */
 void ucs_hash_visit(const ucs_hash_t *hash, void (*visit)(ucs_hash_node_t *, void *), void *arg);
 

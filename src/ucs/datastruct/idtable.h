@@ -18,10 +18,15 @@ typedef struct {
     uint32_t capacity;
     uint32_t first_free; /* `capacity` if there is none */
     uint32_t count;
+    uint32_t past_generation; /* the highest of the slots that were given back */
+    uint64_t pinned_by;       /* the id that kept the last trim from going further */
 } ucs_idtable_t;
 
 bool ucs_idtable_grow(ucs_idtable_t *table);
 void ucs_idtable_cleanup(ucs_idtable_t *table);
+
+/* Gives back the slots above the highest one in use, if the table is mostly empty. */
+void ucs_idtable_trim(ucs_idtable_t *table);
 
 /* 0 without memory. */
 UCS_INLINE uint64_t ucs_idtable_insert(ucs_idtable_t *table, void *object)

@@ -1,4 +1,4 @@
-/* A pool of equal elements, grown in chunks and returned to the system only by cleanup.
+/* A pool of equal elements, grown in chunks, which ucs_mpool_trim gives back.
  *
  * A free element's first pointer links the free list. Its first `scratch` bytes are forbidden to
  * memory checkers; the rest keeps its contents from one use to the next. */
@@ -11,7 +11,7 @@ BEGIN_C_DECLS
 
 typedef struct ucs_mpool ucs_mpool_t;
 
-/* Runs once per element: when it is made, or when the pool is cleaned up. */
+/* Runs once per element: when it is made, and when its chunk is freed. */
 typedef void (*ucs_mpool_hook_t)(ucs_mpool_t *pool, void *element);
 
 struct ucs_mpool {
@@ -22,6 +22,7 @@ struct ucs_mpool {
     size_t capacity; /* elements in all chunks */
     ucs_mpool_hook_t construct;
     ucs_mpool_hook_t destruct;
+    unsigned trims_to_skip;
 };
 
 /* Elements are aligned to 16 bytes, or to a cache line if `size` is a multiple of one. All of an
@@ -30,6 +31,11 @@ void ucs_mpool_init(ucs_mpool_t *pool, size_t size);
 
 /* Frees every element, in use or not. */
 void ucs_mpool_cleanup(ucs_mpool_t *pool);
+
+/* Frees the chunks with no element in use, but for a small reserve. Meant for a timer of about a
+ * second: a small pool returns at once, and a large one that had nothing to give rests for some
+ * calls. Nobody may hold a pointer to a free element. */
+void ucs_mpool_trim(ucs_mpool_t *pool);
 
 /* Walks the free list: for diagnostics and tests. */
 size_t ucs_mpool_in_use(const ucs_mpool_t *pool);

@@ -54,6 +54,55 @@ TEST(Hash, KeepsEachKeyInOrderThroughGrowthAndRemoval)
     EXPECT_EQ(2 * total, seen);
 }
 
+TEST(Hash, ShrinksAfterABurstAndKeepsWhatRemains)
+{
+    std::vector<ucs_hash_node_t> nodes(5000);
+    ucs_hash_t hash;
+    ucs_hash_init(&hash);
+
+    for (size_t kept : {100, 3}) {
+        for (size_t i = 0; i < nodes.size(); i++) {
+            ucs_hash_insert(&hash, &nodes[i], i);
+        }
+        for (size_t i = kept; i < nodes.size(); i++) {
+            ucs_hash_remove(&hash, &nodes[i]);
+        }
+        ucs_hash_trim(&hash);
+        EXPECT_LE(hash.grow_at, 6 * kept);
+        for (size_t i = 0; i < nodes.size(); i++) {
+            ASSERT_EQ(i < kept ? &nodes[i] : nullptr, ucs_hash_find(&hash, i));
+        }
+        ucs_hash_drain(
+            &hash, [](ucs_hash_node_t *, void *) {}, nullptr);
+    }
+}
+
+TEST(IdTable, ShrinksAndNeverIssuesAnIdTwice)
+{
+    ucs_idtable_t table = {};
+    std::set<uint64_t> issued;
+
+    for (int burst = 0; burst < 3; burst++) {
+        std::vector<uint64_t> ids(5000);
+        for (uint64_t &id : ids) {
+            id = ucs_idtable_insert(&table, &id);
+            ASSERT_TRUE(issued.insert(id).second);
+        }
+        for (uint64_t &id : ids) {
+            if (&id != &ids[3000]) {
+                ucs_idtable_retire(&table, id);
+            }
+        }
+        ucs_idtable_trim(&table);
+        EXPECT_EQ(3001u, table.capacity);
+        EXPECT_EQ(&ids[3000], ucs_idtable_find(&table, ids[3000]));
+        ucs_idtable_retire(&table, ids[3000]);
+        ucs_idtable_trim(&table);
+        EXPECT_EQ(1024u, table.capacity);
+    }
+    ucs_idtable_cleanup(&table);
+}
+
 TEST(IdTable, RetiredAndInventedIdsFindNothing)
 {
     ucs_idtable_t table = {};
@@ -101,6 +150,37 @@ TEST(Pool, HooksRunOncePerElementAndTheTailSurvivesReuse)
     ucs_mpool_put(&pool, *taken.begin());
     EXPECT_EQ(999u, ucs_mpool_in_use(&pool));
     EXPECT_EQ(7, static_cast<char *>(ucs_mpool_get(&pool))[40]);
+    ucs_mpool_cleanup(&pool);
+    EXPECT_EQ(0u, alive);
+}
+
+TEST(Pool, ShrinksAfterABurstAroundTheElementsInUse)
+{
+    static size_t alive;
+    ucs_mpool_t pool;
+    ucs_mpool_init(&pool, 256);
+    pool.construct = [](ucs_mpool_t *, void *) { alive++; };
+    pool.destruct  = [](ucs_mpool_t *, void *) { alive--; };
+    Random random(3);
+    std::vector<void *> kept;
+
+    for (int burst = 0; burst < 3; burst++) {
+        std::vector<void *> taken(20000);
+        for (void *&element : taken) {
+            element = memset(ucs_mpool_get(&pool), 0x5a, 256);
+        }
+        for (size_t left = taken.size(); left > 0; left--) {
+            std::swap(taken[random.below(left)], taken[left - 1]);
+            left > 2 ? ucs_mpool_put(&pool, taken[left - 1]) : kept.push_back(taken[left - 1]);
+        }
+        ucs_mpool_trim(&pool);
+        EXPECT_LE(pool.capacity * 256, (kept.size() + 3) * 64 * UCS_KIB);
+        EXPECT_EQ(pool.capacity, alive);
+        EXPECT_EQ(kept.size(), ucs_mpool_in_use(&pool));
+        for (void *element : kept) {
+            ASSERT_TRUE(ucs_mpool_owns(&pool, element) && same(Bytes(256, 0x5a), element));
+        }
+    }
     ucs_mpool_cleanup(&pool);
     EXPECT_EQ(0u, alive);
 }
