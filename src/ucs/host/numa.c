@@ -2,14 +2,15 @@
 
 #include <numa.h>
 #include <numaif.h>
-#include <sched.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 int ucs_numa_current_node(void)
 {
     unsigned cpu;
     unsigned node;
 
-    return getcpu(&cpu, &node) == 0 ? (int)node : 0;
+    return syscall(SYS_getcpu, &cpu, &node, NULL) == 0 ? (int)node : 0;
 }
 
 int ucs_numa_distance(int from, int to)

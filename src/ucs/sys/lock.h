@@ -5,6 +5,7 @@
 
 #include <ucs/sys/compiler.h>
 
+#include <pthread.h>
 #include <sched.h>
 
 /* All zero is an unlocked lock. */
@@ -18,7 +19,7 @@ UCS_INLINE void ucs_cpu_relax(void)
 #if defined(__x86_64__)
     __builtin_ia32_pause();
 #elif defined(__aarch64__)
-    __asm__ volatile("yield");
+    __asm__ volatile("isb" ::: "memory"); /* `yield` does nothing on most cores */
 #endif
 }
 
@@ -44,9 +45,24 @@ UCS_INLINE void ucs_spin_wait(unsigned *spins)
     }
 }
 
+/* An address that no other live thread has. */
+UCS_INLINE void *ucs_thread_self(void)
+{
+    void *self;
+
+#if defined(__x86_64__)
+    __asm__("mov %%fs:0, %0" : "=r"(self));
+#elif defined(__aarch64__)
+    __asm__("mrs %0, tpidr_el0" : "=r"(self));
+#else
+    self = (void *)pthread_self();
+#endif
+    return self;
+}
+
 UCS_INLINE void ucs_lock(ucs_lock_t *lock)
 {
-    void *self     = __builtin_thread_pointer();
+    void *self     = ucs_thread_self();
     unsigned spins = 0;
 
     for (;;) {
