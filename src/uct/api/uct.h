@@ -68,6 +68,8 @@ struct uct_iface {
     size_t rma_threshold;   /* from this size on, put and get beat messages */
     double latency;         /* seconds: a nominal figure */
     double bandwidth;       /* bytes per second; weights the stripes of a transfer */
+    /* Unless NULL: not 0 once a peer has opened a lane to this iface, accepted or not. */
+    const uint32_t *visits;
 };
 
 /* One iface of another worker, or of this one, as that worker's address describes it. */
@@ -101,6 +103,7 @@ enum {
 struct uct_lane {
     uct_iface_t *iface;
     void *owner;             /* the caller's */
+    void *landing;           /* the caller's, from `place` to `placed` */
     uint32_t max_inject;     /* payload of an inject; 0 without that operation */
     uint32_t max_message;    /* header and payload of a send */
     size_t max_rma;          /* bytes in one get or put */
@@ -114,6 +117,7 @@ struct uct_lane {
     /* Set by the caller, perhaps later, unless 0: there is another way to the peer, so fail once
      * the link has been silent this long, idle or not. A peer that only computes is not silent. */
     ucs_time_t patience;
+    bool is_refused; /* by the time of `failed`: the peer's host said that no such worker listens */
     /* A handler's hint, which a transport that takes it clears: what follows on this lane is better
      * left for the next progress call. */
     bool wants_pause;
@@ -213,8 +217,8 @@ struct uct_upcalls {
     /* Every completion of the lane is in, no write of the peer can land through it any more, and
      * a read that the peer has not finished will fail there. The lane is freed on return. */
     void (*closed)(uct_lane_t *lane);
-    /* Optional. Around a long copy, from progress: other threads may do meanwhile whatever an
-     * upcall may. */
+    /* Optional. Around a long copy, where an upcall would be allowed: other threads may do
+     * meanwhile whatever an upcall may. */
     void (*step_out)(uct_worker_t *worker);
     void (*step_in)(uct_worker_t *worker);
 };
@@ -261,6 +265,11 @@ struct uct_transport {
 
     /* Everything below is optional. */
 
+    /* Makes a lane of a connected stream socket, whose other end the peer adopts too. It takes the
+     * descriptor unless it fails. */
+    ucs_status_t (*lane_adopt)(uct_iface_t *iface, int fd, const uct_lane_key_t *key,
+                               uct_lane_t **lane_p);
+
     /* A send with an 8-byte header and no completion. True is UCS_OK. False means that nothing
      * happened and nothing follows: use `send`. */
     bool (*inject)(uct_lane_t *lane, uint8_t id, uint64_t header, const void *payload,
@@ -279,8 +288,8 @@ struct uct_transport {
 
     /* A put of up to max_put_inject bytes, which are copied during the call. False means that
      * nothing happened and nothing follows: use `put`. The data is in place soon, with no progress
-     * of the peer, and by the time that a later `settle` completes. That reports any that was lost.
-     */
+     * of the peer, and by the time that a later `settle` completes. If the region refused one, that
+     * ends with UCS_ERR_INVALID_ADDR, which need not break the lane. */
     bool (*put_inject)(uct_lane_t *lane, const void *payload, size_t length, uct_mem_t remote);
     ucs_status_t (*settle)(uct_lane_t *lane, uct_completion_t *comp);
 
@@ -303,6 +312,8 @@ struct uct_transport {
     ucs_status_t (*mem_import)(uct_domain_t *domain, void *address, size_t length, int dmabuf,
                                size_t offset, unsigned access, uct_mem_t **mem_p);
     void (*mem_dereg)(uct_domain_t *domain, uct_mem_t *mem);
+    /* A key to a region is about to leave the process, for peers that may be unrelated to it. */
+    void (*mem_publish)(uct_domain_t *domain);
 
     /* Zeroed memory that peers on this host can map with no help from the owner, in place of
      * whatever is at `fixed` unless that is NULL. `length` is whole pages. Both return NULL on
