@@ -16,8 +16,8 @@
 ## Every file is compiled with -Isrc and with config.h already included. Switches are 1 or
 ## undefined: ENABLE_ASSERT, HAVE_VALGRIND, HAVE_VERBS (an automake conditional too).
 ## UCS_SYSCONFDIR is a string. "build_info.h" has LANEWAY_VERSION, LANEWAY_GIT_REVISION and
-## LANEWAY_CONFIGURE_FLAGS. A symbol leaves libucp.so.0 only if a public header declares it inside
-## `#pragma GCC visibility push(default)` and src/libucp.map lists it.
+## LANEWAY_CONFIGURE_FLAGS. A symbol leaves libucp.so.0 only if a public header declares it after
+## UCS_API_BEGIN and src/libucp.map allows it. src/stock has the other three libraries.
 
 ACLOCAL_AMFLAGS = -I config/m4
 ARFLAGS         = cr
@@ -66,6 +66,7 @@ include src/uct/tcp/Makefile.am
 include src/uct/ib/Makefile.am
 include src/ucp/Makefile.am
 include src/ucp/api/Makefile.am
+include src/stock/Makefile.am
 include src/tools/perftest/Makefile.am
 include src/tools/info/Makefile.am
 include src/tools/run/Makefile.am

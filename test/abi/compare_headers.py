@@ -27,7 +27,20 @@ Facts = dict[str, Any]
 
 PROBE = Path(__file__).with_name("probe.c")
 COMPILER = os.environ.get("CC", "gcc").split()
-HEADERS = "#include <ucm/api/ucm.h>\n#include <ucp/api/ucp.h>\n#include <uct/api/version.h>\n"
+API_MINOR = 22
+BASE_HEADERS = ["ucm/api/ucm.h", "ucp/api/ucp.h", "uct/api/uct.h", "ucs/debug/log_def.h"]
+# UCX changes these between releases, so they are compared with the one that we follow.
+RELEASE_HEADERS = [
+    "ucs/config/parser.h",
+    "ucs/datastruct/mpool.h",
+    "ucs/datastruct/pgtable.h",
+    "ucs/debug/memtrack.h",
+    "ucs/memory/memtype_cache.h",
+    "ucs/sys/sock.h",
+    "ucs/sys/string.h",
+    "ucs/type/class.h",
+    "ucs/type/spinlock.h",
+]
 PUBLIC = re.compile(r"uc[mpst]_", re.IGNORECASE)
 UCP = re.compile(r"(\w+ )?ucp_", re.IGNORECASE)
 AGGREGATES = {
@@ -38,7 +51,10 @@ AGGREGATES = {
 # Values that UCX itself changes from one release to the next.
 PER_RELEASE = re.compile(
     r"(UCP_API_(MINOR|VERSION)|UCT_API|UCT_VERNO_(MINOR|PATCH)|UCS_MEMORY_TYPE_(LAST|UNKNOWN))$"
+    r"|(struct )?ucs_config_parser"
 )
+# Our headers say why each of these differs.
+ON_PURPOSE = {"UCT_VERNO_MAJOR", "UCT_VERNO_PATCH", "ucs_memtype_cache_update"}
 
 
 def attribute(die: DIE, name: str) -> Any:
@@ -67,7 +83,8 @@ def spell(die: DIE | None, alias: str | None = None) -> str:
         bounds = [attribute(child, "upper_bound") for child in die.iter_children()]
         return f"{spell(type_of(die))}, last index {bounds}"
     if die.tag == "DW_TAG_subroutine_type":
-        parameters = [spell(type_of(child)).removesuffix(" const") for child in die.iter_children()]
+        children = die.iter_children() if attribute(die, "prototyped") else []
+        parameters = [spell(type_of(child)).removesuffix(" const") for child in children]
         return f"{spell(type_of(die))} ({', '.join(parameters)})"
     return str(attribute(die, "name") or die.tag)
 
@@ -107,16 +124,21 @@ def compile_with(include: str, *arguments: str | Path, source: str | None = None
     return subprocess.run(command, input=source, text=True, stdout=subprocess.PIPE, check=True).stdout
 
 
-def mention_names(include: str, folder: Path) -> list[str]:
+def mention_names(include: str, headers: str, folder: Path) -> list[str]:
     """Statements that bring every function and every numeric macro into the probe."""
-    macros = compile_with(include, "-E", "-dM", "-xc", "-", source=HEADERS)
+    macros = compile_with(include, "-E", "-dM", "-xc", "-", source=headers)
     numeric = r"^#define (UC[MPST]_\w+) (?:\(*\d|\(*sizeof|UC[PT]_VERSION\(|UINT64_MAX|NULL)"
     listing = folder / "functions"
-    compile_with(include, "-fsyntax-only", "-aux-info", listing, "-xc", "-", source=HEADERS)
+    compile_with(include, "-fsyntax-only", "-aux-info", listing, "-xc", "-", source=headers)
     functions = re.findall(r"\*/ (?:extern|static) [^(]*?\b(uc[mpst]_\w+) \(", listing.read_text())
     return [f"SHOW({name});" for name in re.findall(numeric, macros, re.MULTILINE)] + [
         f"__typeof__({name}) *function_{name};" for name in sorted(set(functions))
     ]
+
+
+def api_minor(include: str) -> int:
+    source = "#include <ucp/api/ucp_version.h>\nUCP_API_MINOR\n"
+    return int(compile_with(include, "-E", "-P", "-xc", "-", source=source).split()[-1])
 
 
 def facts(include: str) -> Facts:
@@ -126,11 +148,16 @@ def facts(include: str) -> Facts:
     found: Facts = {}
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
+        is_current = api_minor(include) == API_MINOR
+        wanted = BASE_HEADERS + (RELEASE_HEADERS if is_current else [])
+        headers = "".join(f"#include <{header}>\n" for header in wanted)
+        (folder / "headers.h").write_text(headers)
         names = folder / "names.h"
-        names.write_text("\n".join(mention_names(include, folder)) + "\n")
+        names.write_text("\n".join(mention_names(include, headers, folder)) + "\n")
         program = folder / "probe"
         debug = ["-gdwarf-4", "-fno-eliminate-unused-debug-types"]
-        compile_with(include, *debug, f'-DNAMES="{names}"', "-o", program, PROBE)
+        generated = ["-include", f"{folder}/headers.h", f'-DNAMES="{names}"']
+        compile_with(include, *debug, *generated, "-o", program, PROBE)
         case = ""
         for line in subprocess.check_output([program], text=True).splitlines():
             if line.startswith("#"):
@@ -156,7 +183,7 @@ def differences(ours: Facts, theirs: Facts) -> Iterator[str]:
                 yield f"{name}: only in our headers"
         elif ours[name] != theirs[name]:
             grew = name.startswith("struct") and name.endswith("size") and ours[name] > theirs[name]
-            if not (older and (grew or PER_RELEASE.match(name))) and name != "UCT_VERNO_PATCH":
+            if not (older and (grew or PER_RELEASE.match(name))) and name not in ON_PURPOSE:
                 yield f"{name}: ours {ours[name]}, theirs {theirs[name]}"
 
 

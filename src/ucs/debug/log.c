@@ -19,6 +19,7 @@
 ucs_log_level_t ucs_log_level = UCS_LOG_LEVEL_WARN;
 
 static pthread_mutex_t ucs_log_lock = PTHREAD_MUTEX_INITIALIZER;
+static ucs_log_sink_t ucs_log_sink;
 static char ucs_log_pattern[PATH_MAX];
 static int ucs_log_fd = STDERR_FILENO; /* -1 until the file is needed: a quiet job leaves none */
 
@@ -59,28 +60,46 @@ static int ucs_log_open(const char *host)
     return fd < 0 ? STDERR_FILENO : fd;
 }
 
-void ucs_log_write(ucs_log_level_t level, const char *file, int line, const char *format, ...)
+void ucs_log_print(const char *component, ucs_log_level_t level, const char *file, int line,
+                   const char *text)
 {
-    static const char *const labels[] = {"FATAL", "ERROR", "WARN", "DIAG", "INFO", "DEBUG"};
-    int error                         = errno;
+    static const char *const labels[] = {"FATAL", "ERROR", "WARN", "DIAG",
+                                         "INFO",  "DEBUG", "TRACE"};
     char host[HOST_NAME_MAX + 1]      = "";
-    char text[UCS_LOG_MAX_TEXT];
     struct timespec now;
-    va_list args;
 
-    va_start(args, format);
-    vsnprintf(text, sizeof(text), format, args);
-    va_end(args);
     gethostname(host, HOST_NAME_MAX);
     clock_gettime(CLOCK_REALTIME, &now);
     pthread_mutex_lock(&ucs_log_lock);
     if (ucs_log_fd < 0) {
         ucs_log_fd = ucs_log_open(host);
     }
-    dprintf(ucs_log_fd, "[%ld.%06ld] [%s:%d] %s:%d UCX  %-5s %s\n", (long)now.tv_sec,
-            now.tv_nsec / 1000, host, getpid(), basename(file), line,
-            labels[ucs_min(level, UCS_LOG_LEVEL_DEBUG)], text);
+    dprintf(ucs_log_fd, "[%ld.%06ld] [%s:%d] %s:%d %-4s %-5s %s\n", (long)now.tv_sec,
+            now.tv_nsec / 1000, host, getpid(), basename(file), line, component,
+            labels[ucs_min(level, UCS_LOG_LEVEL_TRACE)], text);
     pthread_mutex_unlock(&ucs_log_lock);
+}
+
+void ucs_log_set_sink(ucs_log_sink_t sink)
+{
+    __atomic_store_n(&ucs_log_sink, sink, __ATOMIC_RELAXED);
+}
+
+void ucs_log_write(ucs_log_level_t level, const char *file, int line, const char *format, ...)
+{
+    ucs_log_sink_t sink = __atomic_load_n(&ucs_log_sink, __ATOMIC_RELAXED);
+    int error           = errno;
+    char text[UCS_LOG_MAX_TEXT];
+    va_list args;
+
+    va_start(args, format);
+    vsnprintf(text, sizeof(text), format, args);
+    va_end(args);
+    if (sink != NULL) {
+        sink(level, file, line, text);
+    } else {
+        ucs_log_print("UCX", level, file, line, text);
+    }
     errno = error;
 }
 

@@ -12,6 +12,14 @@ extern ucs_log_level_t ucs_log_level;
 /* Sends the log to "stderr", "stdout" or a file, with %h as the host and %p as the process id. */
 void ucs_log_set_file(const char *pattern);
 
+/* Takes every later line in place of the file. It may be called on any thread. */
+typedef void (*ucs_log_sink_t)(ucs_log_level_t level, const char *file, int line, const char *text);
+void ucs_log_set_sink(ucs_log_sink_t sink);
+
+/* Writes one line to the file, in the name of a component such as "UCX". */
+void ucs_log_print(const char *component, ucs_log_level_t level, const char *file, int line,
+                   const char *text);
+
 /* Writes one line. Keeps errno. */
 void ucs_log_write(ucs_log_level_t level, const char *file, int line, const char *format, ...)
     UCS_PRINTF(4, 5) __attribute__((cold));

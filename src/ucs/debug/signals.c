@@ -69,6 +69,15 @@ void ucs_debug_backtrace_on(int signo)
     }
 }
 
+void ucs_debug_backtrace_off(int signo)
+{
+    struct sigaction current;
+
+    if (sigaction(signo, NULL, &current) == 0 && current.sa_handler == ucs_on_error_signal) {
+        sigaction(signo, &ucs_earlier_actions[signo], NULL);
+    }
+}
+
 int ucs_signal_number(const char *text)
 {
     char *end;

@@ -18,6 +18,9 @@ void ucs_debug_dump_on(int signo);
 /* Prints a backtrace on this signal, and then passes it to its earlier handler. */
 void ucs_debug_backtrace_on(int signo);
 
+/* Gives the signal back to that handler, unless somebody else has taken it since. */
+void ucs_debug_backtrace_off(int signo);
+
 /* For a text such as SIGHUP, HUP or 1; -1 if it names no signal that can be caught. */
 int ucs_signal_number(const char *text);
 

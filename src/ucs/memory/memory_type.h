@@ -1,4 +1,4 @@
-/* Kinds of memory that the API can name. Laneway serves host memory only. */
+/* Kinds of memory that the API can name. */
 
 #ifndef UCS_MEMORY_MEMORY_TYPE_H
 #define UCS_MEMORY_MEMORY_TYPE_H
@@ -22,7 +22,11 @@ typedef enum ucs_memory_type {
     UCS_MEMORY_TYPE_UNKNOWN = UCS_MEMORY_TYPE_LAST
 } ucs_memory_type_t;
 
-/* Static, so that the library exports no data beside that of a stock libucs. */
+/* UCX's number for a PCI device. Laneway numbers none. */
+typedef uint8_t ucs_sys_device_t;
+#define UCS_SYS_DEVICE_ID_UNKNOWN UINT8_MAX
+
+/* Static, so that a program that links libucp alone has it too. */
 static const char *const ucs_memory_type_names[UCS_MEMORY_TYPE_LAST + 1] UCS_V_UNUSED = {
     "host",    "cuda",      "cuda-managed", "rocm",  "rocm-managed", "rdma",
     "ze-host", "ze-device", "ze-managed",   "gaudi", "unknown"};

@@ -1,10 +1,11 @@
-/* The UCX release whose UCP API the library provides. MPI configure scripts read it from here.
- * The transport layer itself is internal, and is not UCX's UCT API. */
+/* The UCX release whose UCP API the library provides. */
 
 #ifndef UCT_VERSION_H
 #define UCT_VERSION_H
 
-#define UCT_VERNO_MAJOR  1
+/* Open MPI 4.1 builds its btl/uct up to version 1.8, and 5.0 from 1.9 on. That component needs
+ * UCT's data path, which is not offered, and a major number of 0 makes both leave it out. */
+#define UCT_VERNO_MAJOR  0
 #define UCT_VERNO_MINOR  22
 #define UCT_VERNO_PATCH  0
 #define UCT_VERNO_EXTRA  ""
@@ -14,6 +15,6 @@
 #define UCT_MINOR_BIT 16UL
 
 #define UCT_VERSION(major, minor) (((major) << UCT_MAJOR_BIT) | ((minor) << UCT_MINOR_BIT))
-#define UCT_API                   UCT_VERSION(1L * UCT_VERNO_MAJOR, 1L * UCT_VERNO_MINOR)
+#define UCT_API                   UCT_VERSION(1L, 1L * UCT_VERNO_MINOR)
 
 #endif
