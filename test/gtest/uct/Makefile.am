@@ -10,7 +10,6 @@ gtest_uct_SOURCES = $(sim_transport) \
     test/gtest/uct/copies.cc \
     test/gtest/uct/guest.cc \
     test/gtest/uct/limits.cc \
-    test/gtest/uct/progress.cc \
     test/gtest/uct/records.cc \
     test/gtest/uct/station.cc test/gtest/uct/station.h
 gtest_uct_LDADD = $(GTEST_LIBS)

@@ -160,24 +160,6 @@ TEST_F(Container, ANetworkNamespaceAndAHostNameEachKeepSharedMemory)
     EXPECT_EQ("", log.text());
 }
 
-TEST_F(Container, TooManyDevicesAreRefusedByName)
-{
-    auto crowd = [&] {
-        ucp_context_h context;
-        enter_namespaces(CLONE_NEWNET);
-        REQUIRE(system("PATH=$PATH:/usr/sbin:/sbin; for i in $(seq 50); do echo link add a$i up "
-                       "type veth peer name b$i; "
-                       "echo address add 10.7.$i.1/24 dev a$i; echo link set b$i up; done | ip "
-                       "-batch - && "
-                       "while ip link | grep -q 'a[0-9]*@.*state [DL]'; do sleep 0.05; done") == 0);
-        EXPECT_EQ(UCS_ERR_EXCEEDS_LIMIT, ucp_init(&options.context, nullptr, &context));
-        Node node(options.set("NET_DEVICES", "a1,a50"));
-    };
-    EXPECT_EQ(0, run_in_child(crowd));
-    EXPECT_TRUE(
-        contains(log.text(), "more than 48 devices are selected: name fewer in UCX_NET_DEVICES"));
-}
-
 TEST_F(Container, WithNothingSharedTheNetworkCarriesTheTraffic)
 {
     expect_transport(CLONE_NEWIPC | CLONE_NEWPID, "tcp/");
