@@ -5,6 +5,8 @@
 #include <tools/common/json.h>
 #include <tools/common/tool.h>
 #include <tools/perftest/run.h>
+#include <ucs/gpu/select.h>
+#include <ucs/memory/memory_type.h>
 #include <ucs/settings/lines.h>
 
 #include <errno.h>
@@ -135,7 +137,7 @@ static void info_try_settings(info_doctor_t *doctor, const uct_resource_t *unuse
     ucp_config_t *config;
 
     tool_require(ucp_config_read(NULL, NULL, &config), "reading the UCX_* settings");
-    info_open_domains(&domains);
+    ucs_gpu_selection_t gpu = ucs_gpu_select(info_open_domains(&domains));
     for (unsigned i = 0; i < domains.count; i++) {
         for (unsigned j = 0;
              j < domains.domains[i]->num_resources && doctor->num_resources < INFO_MAX_RESOURCES;
@@ -143,6 +145,16 @@ static void info_try_settings(info_doctor_t *doctor, const uct_resource_t *unuse
             doctor->resources[doctor->num_resources++] = domains.domains[i]->resources[j];
         }
     }
+    if (gpu.types != 0 && doctor->num_resources + 2 <= INFO_MAX_RESOURCES) {
+        doctor->resources[doctor->num_resources++] = (uct_resource_t){"cuda_copy", "cuda"};
+        doctor->resources[doctor->num_resources]   = (uct_resource_t){"cuda_ipc", "cuda"};
+        doctor->num_resources += gpu.has_ipc;
+    }
+}
+
+static bool info_is_gpu(const uct_resource_t *resource)
+{
+    return strncmp(resource->transport, "cuda_", 5) == 0;
 }
 
 static void info_measure(perf_run_t *run, const uct_resource_t *resource, const char *test,
@@ -153,8 +165,14 @@ static void info_measure(perf_run_t *run, const uct_resource_t *resource, const 
     run->params.pieces[0]  = size;
     run->params.iterations = iterations;
     run->params.flags = PERF_FLAG_VERIFY | (run->control == PERF_NO_PEER ? PERF_FLAG_LOOPBACK : 0);
-    snprintf(run->params.transport, sizeof(run->params.transport), "%s", resource->transport);
-    memcpy(run->params.device, resource->device, sizeof(resource->device));
+    if (info_is_gpu(resource)) {
+        snprintf(run->params.transport, sizeof(run->params.transport), "sm,tcp,%s",
+                 resource->transport);
+        run->params.memory_types[0] = run->params.memory_types[1] = UCS_MEMORY_TYPE_CUDA;
+    } else {
+        snprintf(run->params.transport, sizeof(run->params.transport), "%s", resource->transport);
+        memcpy(run->params.device, resource->device, sizeof(resource->device));
+    }
     perf_params_settle(&run->params);
     perf_run(run);
 }
@@ -208,6 +226,12 @@ static void info_check_resource(info_doctor_t *doctor, const uct_resource_t *res
                      "one process may not read another, so large messages are copied twice",
                      "set kernel.yama.ptrace_scope to 0 or 1, and in a container allow "
                      "process_vm_readv (--cap-add SYS_PTRACE); UCX_TLS=^cma accepts the loss");
+    } else if (info_is_gpu(resource)) {
+        /* A host may have the driver and no GPU, and still serve host memory. */
+        info_finding(doctor, works || strstr(text, "nvidia-smi") ? INFO_WARNING : INFO_FAILURE,
+                     subject, text,
+                     "check nvidia-smi and CUDA_VISIBLE_DEVICES; UCX_TLS=^cuda_ipc stages every "
+                     "transfer, and UCX_TLS=^cuda serves host memory only");
     } else {
         info_finding(doctor, works ? INFO_WARNING : INFO_FAILURE, subject, text,
                      info_is_rdma(resource)

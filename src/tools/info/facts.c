@@ -5,6 +5,7 @@
 
 #include <tools/common/json.h>
 #include <tools/common/tool.h>
+#include <ucs/gpu/select.h>
 #include <ucs/host/sys.h>
 #include <ucs/settings/global.h>
 #include <ucs/settings/settings.h>
@@ -17,10 +18,10 @@
 #include <unistd.h>
 
 #ifdef HAVE_VERBS
-#define INFO_MODULES ":ib:cma"
+#define INFO_MODULES ":cuda:ib:cma"
 #define INFO_FLAGS   LANEWAY_CONFIGURE_FLAGS " --with-verbs" /* scripts look for the word */
 #else
-#define INFO_MODULES ":cma"
+#define INFO_MODULES ":cuda:cma"
 #define INFO_FLAGS   LANEWAY_CONFIGURE_FLAGS
 #endif
 
@@ -150,6 +151,29 @@ static void info_print_resource(const info_command_t *command, const uct_iface_t
            iface->bandwidth / UCS_MIB, iface->latency * 1e9, operations);
 }
 
+/* These are no lanes: they move device memory for whichever lane serves. */
+static unsigned info_print_gpu(const info_command_t *command, const char *name, const char *type,
+                               const char *operations)
+{
+    if (command->transport != NULL && strcasecmp(command->transport, name) != 0) {
+        return 0;
+    }
+    if (command->is_json) {
+        json_open(NULL, '{');
+        json_text("transport", name);
+        json_text("device", "cuda");
+        json_text("type", type);
+        json_text("operations", operations);
+        json_close('}');
+    } else {
+        printf("#\n# Memory domain: %s\n#     Component: cuda\n#\n#      Transport: %s\n"
+               "#         Device: cuda\n#           Type: %s\n#\n#      capabilities:\n"
+               "#           operations: %s\n#\n",
+               name, name, type, operations);
+    }
+    return 1;
+}
+
 void info_print_devices(const info_command_t *command)
 {
     static const uct_upcalls_t no_upcalls; /* nothing is progressed */
@@ -178,6 +202,14 @@ void info_print_devices(const info_command_t *command)
             }
         }
         uct_iface_close(iface);
+    }
+    ucs_gpu_selection_t gpu = ucs_gpu_select(config);
+    if (gpu.types != 0) {
+        shown += info_print_gpu(command, "cuda_copy", "accelerator",
+                                "staging of cuda and cuda-managed memory");
+    }
+    if (gpu.has_ipc) {
+        shown += info_print_gpu(command, "cuda_ipc", "intra-node", "put, get of cuda memory");
     }
     if (command->is_json) {
         json_close(']');

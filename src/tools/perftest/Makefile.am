@@ -7,6 +7,8 @@ libtools_la_SOURCES = \
     src/tools/common/json.h \
     src/tools/common/tool.c \
     src/tools/common/tool.h \
+    src/tools/perftest/buffer.c \
+    src/tools/perftest/buffer.h \
     src/tools/perftest/control.c \
     src/tools/perftest/control.h \
     src/tools/perftest/meter.c \

@@ -9,9 +9,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define PERF_MAX_WORDS 128
-#define PERF_MAX_JOBS  16384
-#define PERF_MAX_COUNT ((uint64_t)1 << 48)
+#define PERF_STOCK_ONLY "agFGKLY" /* for its GPU kernels, daemons and MAD set-up */
+#define PERF_MAX_WORDS  128
+#define PERF_MAX_JOBS   16384
+#define PERF_MAX_COUNT  ((uint64_t)1 << 48)
 
 enum {
     PERF_OPTION_SWEEP = 256,
@@ -29,6 +30,11 @@ static const struct option perf_words[] = {{"sweep", required_argument, NULL, PE
                                            {"json", no_argument, NULL, PERF_OPTION_JSON},
                                            {"help", no_argument, NULL, 'h'},
                                            {0}};
+
+static void perf_refuse_option(int option)
+{
+    tool_misuse("Laneway does not have stock UCX's option -%c: see -h", option);
+}
 
 static void perf_set_flags(perf_params_t *params, uint64_t mask, uint64_t flags)
 {
@@ -67,9 +73,10 @@ static void perf_parse_sweep(perf_job_t *job, char *last)
 
 static void perf_parse_layout(perf_params_t *params, char *receiver)
 {
-    static const uint64_t flags[] = {0, PERF_FLAG_SEND_IOV, 0, PERF_FLAG_BCOPY, PERF_FLAG_ZCOPY};
-    unsigned sender = tool_choice("-D", strsep(&receiver, ","), "contig iov short bcopy zcopy");
-    bool recv_iov   = receiver != NULL && tool_choice("the receiver's -D", receiver, "contig iov");
+    static const uint64_t flags[] = {0, PERF_FLAG_SEND_IOV, 0, 0, PERF_FLAG_BCOPY, PERF_FLAG_ZCOPY};
+    unsigned sender =
+        tool_choice("-D", strsep(&receiver, ","), "contig iov short shortiov bcopy zcopy");
+    bool recv_iov = receiver != NULL && tool_choice("the receiver's -D", receiver, "contig iov");
 
     perf_set_flags(params,
                    PERF_FLAG_SEND_IOV | PERF_FLAG_RECV_IOV | PERF_FLAG_BCOPY | PERF_FLAG_ZCOPY,
@@ -95,6 +102,7 @@ static bool perf_parse_switch(perf_params_t *params, int option)
                     {'e', PERF_FLAG_ERRORS},
                     {'y', PERF_FLAG_AM_COPY},
                     {'z', PERF_FLAG_MEMH},
+                    {'o', PERF_FLAG_PASSIVE},
                     {'B', PERF_FLAG_LAZY_PAGES},
                     {PERF_OPTION_VERIFY, PERF_FLAG_VERIFY},
                     /* Stock UCX's, with nothing to change here. */
@@ -147,9 +155,12 @@ static bool perf_parse_test_option(perf_job_t *job, int option, char *text)
         params->header_size = tool_number("-H", text, 0, PERF_MAX_HEADER);
         break;
     case 'm':
-        while (text != NULL) {
-            tool_choice("-m", strsep(&text, ","), "host");
-        }
+        params->memory_types[0] = tool_choice("-m", strsep(&text, ","), PERF_MEMORY_TYPES);
+        params->memory_types[1] =
+            text != NULL ? tool_choice("-m", text, PERF_MEMORY_TYPES) : params->memory_types[0];
+        break;
+    case 'i':
+        params->stride = tool_number("-i", text, 0, PERF_MAX_SIZE);
         break;
     case 'D':
         perf_parse_layout(params, text);
@@ -227,7 +238,7 @@ static void perf_parse_run_option(perf_command_t *command, int option, char *tex
         tool_flush();
         exit(0);
     default:
-        tool_misuse("Laneway does not have stock UCX's option -%c: see -h", option);
+        perf_refuse_option(option);
     }
 }
 
@@ -276,7 +287,9 @@ static void perf_parse_line(perf_job_t *job, unsigned batch, ucs_lines_t *lines,
     perf_copy_name("the name", job->names[batch], PERF_MAX_NAME, words[0]);
     optind = 0;
     for (int option; (option = tool_next_option(count, words, perf_letters, perf_words)) != -1;) {
-        if (!perf_parse_test_option(job, option, optarg)) {
+        if (option < PERF_OPTION_SWEEP && strchr(PERF_STOCK_ONLY, option) != NULL) {
+            perf_refuse_option(option);
+        } else if (!perf_parse_test_option(job, option, optarg)) {
             tool_misuse("%s is not for a single test: give it on the command line",
                         words[optind - 1 - (optarg == words[optind - 1])]);
         }

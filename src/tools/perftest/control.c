@@ -12,7 +12,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#define PERF_GREETING      "Laneway perftest, protocol 1\n"
+#define PERF_GREETING      "Laneway perftest, protocol 2\n"
 #define PERF_CONNECT_TRIES 100 /* for a server that was started at the same moment */
 #define PERF_CONNECT_PAUSE 20000
 

@@ -1,6 +1,7 @@
 #include "params.h"
 
 #include <tools/common/tool.h>
+#include <ucs/memory/memory_type.h>
 #include <ucs/settings/values.h>
 #include <ucs/type/thread_mode.h>
 
@@ -78,6 +79,9 @@ static bool perf_params_in_range(const perf_params_t *params)
            params->window <= PERF_MAX_WINDOW && params->threads - 1 < PERF_MAX_THREADS &&
            params->thread_mode <= UCS_THREAD_MODE_MULTI && params->header_size <= PERF_MAX_HEADER &&
            params->num_pieces - 1 < PERF_MAX_PIECES && perf_params_size(params) <= PERF_MAX_SIZE &&
+           params->stride <= PERF_MAX_SIZE &&
+           ucs_max(params->memory_types[0], params->memory_types[1]) <=
+               UCS_MEMORY_TYPE_CUDA_MANAGED &&
            memchr(params->transport, '\0', sizeof(params->transport)) != NULL &&
            memchr(params->device, '\0', sizeof(params->device)) != NULL;
 }
@@ -86,6 +90,11 @@ static const char *perf_params_conflict(const perf_params_t *params, const perf_
 {
     size_t size = perf_params_size(params);
 
+    for (uint64_t i = 0; params->stride != 0 && i < params->num_pieces; i++) {
+        if (params->pieces[i] > params->stride) {
+            return "needs an -i of at least its longest piece";
+        }
+    }
     if (test->op >= PERF_OP_ADD && size != 8 && (size != 4 || test->is_uct)) {
         return test->is_uct ? "needs -s 8" : "needs -s 4 or -s 8";
     } else if (size == 0 && (test->op == PERF_OP_STREAM || test->op >= PERF_OP_PUT)) {
@@ -94,11 +103,14 @@ static const char *perf_params_conflict(const perf_params_t *params, const perf_
         return "is a transport test and needs -x TRANSPORT: ucx_info -d lists them";
     } else if (test->is_uct && (params->flags & (PERF_FLAG_SLEEP | PERF_FLAG_ERRORS))) {
         return "is a transport test and takes neither -E sleep nor -e";
-    } else if (!test->is_uct && (params->flags & (PERF_FLAG_BCOPY | PERF_FLAG_ZCOPY))) {
-        return "is a UCP test, whose -D takes contig or iov";
-    } else if ((params->flags & (PERF_FLAG_SEND_IOV | PERF_FLAG_RECV_IOV)) &&
-               (test->is_uct || test->op >= PERF_OP_PUT)) {
-        return "takes no -D iov, which is for UCP's tag, stream and active message tests";
+    } else if (test->is_uct && (params->memory_types[0] | params->memory_types[1]) != 0) {
+        return "is a transport test and takes only -m host: try a ucp_ test";
+    } else if (!test->is_uct && test->op >= PERF_OP_ADD &&
+               (params->flags & (PERF_FLAG_SEND_IOV | PERF_FLAG_RECV_IOV))) {
+        return "takes no -D iov, since an atomic operation has one word";
+    } else if ((params->flags & PERF_FLAG_PASSIVE) &&
+               (params->threads > 1 || (params->flags & PERF_FLAG_SLEEP))) {
+        return "takes -o with neither -T nor -E sleep";
     } else if ((params->flags & PERF_FLAG_SLEEP) && test->op == PERF_OP_PUT && test->is_ping_pong) {
         return "cannot use -E sleep, since a put wakes nobody";
     }

@@ -4,12 +4,13 @@
 
 #include <uct/api/uct.h>
 
-#define PERF_MAX_PIECES  256
-#define PERF_MAX_THREADS 256
-#define PERF_MAX_HEADER  4096
-#define PERF_MAX_WINDOW  65536
-#define PERF_MAX_SIZE    ((uint64_t)1 << 40)
-#define PERF_UNSET       UINT64_MAX
+#define PERF_MAX_PIECES   256
+#define PERF_MAX_THREADS  256
+#define PERF_MAX_HEADER   4096
+#define PERF_MAX_WINDOW   65536
+#define PERF_MAX_SIZE     ((uint64_t)1 << 40)
+#define PERF_MEMORY_TYPES "host cuda cuda-managed" /* as ucs_memory_type_t orders them */
+#define PERF_UNSET        UINT64_MAX
 
 typedef enum {
     PERF_OP_TAG,
@@ -51,7 +52,8 @@ enum {
     PERF_FLAG_MEMH       = UCS_BIT(11),
     PERF_FLAG_LAZY_PAGES = UCS_BIT(12),
     PERF_FLAG_BCOPY      = UCS_BIT(13),
-    PERF_FLAG_ZCOPY      = UCS_BIT(14)
+    PERF_FLAG_ZCOPY      = UCS_BIT(14),
+    PERF_FLAG_PASSIVE    = UCS_BIT(15)
 };
 
 typedef struct {
@@ -63,6 +65,8 @@ typedef struct {
     uint64_t threads;
     uint64_t thread_mode;
     uint64_t header_size;
+    uint64_t memory_types[2]; /* of the source and the target */
+    uint64_t stride;          /* from one piece of an iov to the next, or 0 */
     uint64_t num_pieces;
     uint64_t pieces[PERF_MAX_PIECES];
     char transport[UCT_MAX_DEVICE_NAME]; /* either may be empty */

@@ -7,6 +7,7 @@
 #include <errno.h>
 #include <inttypes.h>
 #include <poll.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -41,10 +42,21 @@ static bool perf_word_is(const perf_link_t *link, const void *word, uint64_t val
 UCS_INLINE void perf_send(const perf_layer_t *layer, perf_link_t *link)
 {
     if (link->test->op == PERF_OP_PUT && link->test->is_ping_pong) {
-        link->source[link->size - 1] = perf_marker(link->sent);
+        link->source.view[link->size - 1] = perf_marker(link->sent);
+        perf_buffer_store(&link->source, link->size - 1, 1);
     }
     layer->send(link);
     link->sent++;
+}
+
+UCS_INLINE bool perf_has_arrived(const perf_link_t *link)
+{
+    if (link->test->op != PERF_OP_PUT) {
+        return perf_word_is(link, link->target.view, link->seen + 1);
+    }
+    perf_buffer_load(&link->target, link->size - 1, 1);
+    return __atomic_load_n(&link->target.view[link->size - 1], __ATOMIC_ACQUIRE) ==
+           perf_marker(link->seen);
 }
 
 UCS_INLINE void perf_receive(const perf_layer_t *layer, perf_link_t *link)
@@ -53,10 +65,7 @@ UCS_INLINE void perf_receive(const perf_layer_t *layer, perf_link_t *link)
         layer->receive(link);
         return;
     }
-    while (link->test->op == PERF_OP_PUT
-               ? __atomic_load_n(&link->target[link->size - 1], __ATOMIC_ACQUIRE) !=
-                     perf_marker(link->seen)
-               : !perf_word_is(link, link->target, link->seen + 1)) {
+    while (!perf_has_arrived(link)) {
         perf_link_spin(link, layer->progress(link));
     }
     link->seen++;
@@ -69,20 +78,42 @@ static void perf_check(const perf_link_t *link, unsigned round, uint64_t count)
     bool is_target          = test->is_ping_pong || (link->flags & PERF_FLAG_LOOPBACK) ||
                      is_client == (test->op == PERF_OP_GET);
 
+    perf_buffer_load(&link->target, 0, link->size);
     if (test->op >= PERF_OP_ADD) {
-        if ((is_target && !perf_word_is(link, link->target, count)) ||
+        if ((is_target && !perf_word_is(link, link->target.view, count)) ||
             (is_client && test->op != PERF_OP_ADD && link->window == 1 &&
-             !perf_word_is(link, link->source, count - 1))) {
+             !perf_word_is(link, link->source.view, count - 1))) {
             tool_fail("data check failed: %" PRIu64 " atomics gave another total", count);
         }
         return;
     }
     size_t size = is_target ? link->size - (test->op == PERF_OP_PUT && test->is_ping_pong) : 0;
     for (size_t i = 0; i < size; i++) {
-        if (link->target[i] != perf_pattern(i, round)) {
+        if (link->target.view[i] != perf_pattern(i, round)) {
             tool_fail("data check failed: byte %zu of %zu is 0x%02x, not 0x%02x", i, link->size,
-                      link->target[i], perf_pattern(i, round));
+                      link->target.view[i], perf_pattern(i, round));
         }
+    }
+}
+
+static void perf_rouse_peer(perf_link_t *link)
+{
+    if (link->passive_since != 0) {
+        perf_control_send(link->run->control, "", 1);
+        link->passive_since = 0;
+    }
+}
+
+void perf_link_stalled(perf_link_t *link)
+{
+    perf_control_watch(link->run->control, -1, 0);
+    sched_yield();
+    if (link->passive_since != 0 && link->passive_sent != link->sent) {
+        link->passive_sent  = link->sent;
+        link->passive_since = ucs_time_now();
+    } else if (link->passive_since != 0 && ucs_time_now() - link->passive_since > UCS_SEC) {
+        fprintf(stderr, "%s stalled with -o, so its target now makes progress\n", link->test->name);
+        perf_rouse_peer(link);
     }
 }
 
@@ -95,12 +126,22 @@ static void perf_round(perf_link_t *link, unsigned round, uint64_t count)
 
     if (link->flags & PERF_FLAG_VERIFY) {
         for (size_t i = 0; i < link->size; i++) {
-            link->source[i] = perf_pattern(i, round);
+            link->source.view[i] = perf_pattern(i, round);
         }
     }
-    memset(link->target, 0, link->size);
+    memset(link->target.view, 0, link->size);
+    perf_buffer_store(&link->source, 0, link->size);
+    perf_buffer_store(&link->target, 0, link->size);
     link->sent = link->seen = 0;
     layer->meet(link);
+    if ((link->flags & (PERF_FLAG_PASSIVE | PERF_FLAG_LOOPBACK)) == PERF_FLAG_PASSIVE &&
+        !has_receives && round > PERF_CHECK_ROUNDS) {
+        if (link->run->is_client) {
+            link->passive_since = ucs_time_now();
+        } else {
+            perf_control_receive(link->run->control, &(char){0}, 1);
+        }
+    }
     perf_meter_start(&link->meter);
     for (uint64_t i = 0; link->run->is_client && i < count; i++) {
         perf_send(layer, link);
@@ -115,6 +156,7 @@ static void perf_round(perf_link_t *link, unsigned round, uint64_t count)
             perf_send(layer, link);
         }
     }
+    perf_rouse_peer(link);
     layer->meet(link);
     perf_meter_look(&link->meter, false);
     if ((link->flags & PERF_FLAG_VERIFY) && count > 0) {
@@ -144,7 +186,10 @@ static void *perf_thread(void *arg)
     perf_link_t *link     = arg;
     const perf_run_t *run = link->run;
 
-    memset(link->source, 1, link->size); /* untouched pages would all be one cached page */
+    if (link->source.is_device || link->target.is_device) {
+        perf_device_attach();
+    }
+    memset(link->source.view, 1, link->size); /* untouched pages would all be one cached page */
     perf_round(link, 0, run->params.warmup);
     for (unsigned round = 1; (link->flags & PERF_FLAG_VERIFY) && round <= PERF_CHECK_ROUNDS;
          round++) {
@@ -168,16 +213,16 @@ static perf_link_t *perf_link_open(perf_run_t *run, unsigned index, const perf_l
     link->flags = run->params.flags;
     link->size = link->meter.size = perf_params_size(&run->params);
     link->window                  = (int64_t)run->params.window;
-    link->target_offset           = ucs_align_up(link->size + 1, ucs_page_size());
+    link->room = ucs_align_up(ucs_max(link->size, run->params.stride * run->params.num_pieces) + 1,
+                              ucs_page_size());
     link->meter.legs = test->is_ping_pong && !(link->flags & PERF_FLAG_LOOPBACK) ? 2 : 1;
-    if (link->target_offset > ucs_memory_available() / 2 / run->params.threads) {
+    if (link->room > ucs_memory_available() / 2 / run->params.threads) {
         tool_fail("buffers for messages of %zu bytes do not fit in memory: lower -s", link->size);
     }
     if (run->cpus != NULL) {
         perf_pin(run->cpus, index);
     }
     perf_layer(test)->open(link, first != NULL ? first : link);
-    link->target = link->source + link->target_offset;
     return link;
 }
 

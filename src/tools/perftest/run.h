@@ -2,9 +2,12 @@
 #ifndef TOOLS_PERFTEST_RUN_H_
 #define TOOLS_PERFTEST_RUN_H_
 
+#include "buffer.h"
 #include "control.h"
 #include "meter.h"
 #include "params.h"
+
+#include <ucs/time/clock.h>
 
 #include <pthread.h>
 #include <sched.h>
@@ -34,10 +37,12 @@ typedef struct {
     uint64_t flags;
     size_t size;
     int64_t window;
-    uint8_t *source; /* both are in one mapping, which the peer can reach */
-    uint8_t *target;
-    size_t target_offset;
-    uint64_t sent; /* in this round, as is `seen` */
+    perf_buffer_t source; /* the peer can reach both */
+    perf_buffer_t target;
+    size_t room;              /* of each: whole pages */
+    ucs_time_t passive_since; /* not 0 while the peer waits for a word before it makes progress */
+    uint64_t passive_sent;    /* `sent` at that time */
+    uint64_t sent;            /* in this round, as is `seen` */
     uint64_t seen;
     unsigned idle_spins;
     unsigned index;
@@ -47,7 +52,7 @@ typedef struct {
 
 typedef struct {
     size_t link_size;
-    /* Sets `source` to memory of twice `target_offset` bytes. `first` is the run's first link. */
+    /* Sets `source` and `target`. `first` is the run's first link. */
     void (*open)(perf_link_t *link, const perf_link_t *first);
     void (*close)(perf_link_t *link);
     unsigned (*progress)(perf_link_t *link);
@@ -65,13 +70,14 @@ typedef struct {
 extern const perf_layer_t perf_ucp_layer;
 extern const perf_layer_t perf_uct_layer;
 
+void perf_link_stalled(perf_link_t *link);
+
 /* After a progress call. A long wait may mean that the peer needs this core, or has died. */
 UCS_INLINE void perf_link_spin(perf_link_t *link, unsigned events)
 {
     link->idle_spins = events != 0 ? 0 : link->idle_spins + 1;
     if (ucs_unlikely(link->idle_spins % 1024 == 1023)) {
-        perf_control_watch(link->run->control, -1, 0);
-        sched_yield();
+        perf_link_stalled(link);
     }
 }
 

@@ -14,6 +14,7 @@
 typedef struct {
     void *buffer;
     size_t count;
+    ucp_mem_h memory;
     ucp_request_param_t param;
     int64_t pending; /* below 0 for active messages that came before they were expected */
     ucp_dt_iov_t iov[PERF_MAX_PIECES];
@@ -24,9 +25,8 @@ typedef struct {
     ucp_context_h context; /* the first link's */
     ucp_worker_h worker;
     ucp_ep_h ep;
-    ucp_mem_h memory;
     ucp_rkey_h rkey;
-    uint64_t peer_source;
+    uint64_t peer_address; /* of its source for a get, or else of its target */
     uint64_t operand;
     size_t stream_offset; /* into the message that is arriving */
     int event_fd;
@@ -109,7 +109,7 @@ static ucs_status_ptr_t perf_ucp_atomic(perf_ucp_t *ucp, uint64_t address)
     } else if (link->test->op == PERF_OP_CSWAP) {
         op = UCP_ATOMIC_OP_CSWAP;
         perf_word_store(link, &ucp->operand, link->sent);
-        perf_word_store(link, link->source, link->sent + 1);
+        perf_word_store(link, link->source.view, link->sent + 1);
     }
     return ucp_atomic_op_nbx(ucp->ep, op, &ucp->operand, 1, address, ucp->rkey, &ucp->tx.param);
 }
@@ -118,7 +118,6 @@ UCS_INLINE ucs_status_ptr_t perf_ucp_start(perf_ucp_t *ucp)
 {
     const perf_link_t *link   = &ucp->super;
     const perf_ucp_side_t *tx = &ucp->tx;
-    uint64_t peer_target      = ucp->peer_source + link->target_offset;
 
     switch (link->test->op) {
     case PERF_OP_TAG:
@@ -131,12 +130,13 @@ UCS_INLINE ucs_status_ptr_t perf_ucp_start(perf_ucp_t *ucp)
         return ucp_am_send_nbx(ucp->ep, PERF_AM_ID, ucp->header, link->run->params.header_size,
                                tx->buffer, tx->count, &tx->param);
     case PERF_OP_PUT:
-        return ucp_put_nbx(ucp->ep, tx->buffer, tx->count, peer_target, ucp->rkey, &tx->param);
+        return ucp_put_nbx(ucp->ep, tx->buffer, tx->count, ucp->peer_address, ucp->rkey,
+                           &tx->param);
     case PERF_OP_GET:
-        return ucp_get_nbx(ucp->ep, link->target, tx->count, ucp->peer_source, ucp->rkey,
+        return ucp_get_nbx(ucp->ep, tx->buffer, tx->count, ucp->peer_address, ucp->rkey,
                            &tx->param);
     default:
-        return perf_ucp_atomic(ucp, peer_target);
+        return perf_ucp_atomic(ucp, ucp->peer_address);
     }
 }
 
@@ -161,7 +161,8 @@ static ucs_status_t perf_ucp_on_am(void *arg, const void *header, size_t header_
         return UCS_INPROGRESS;
     }
     if ((ucp->super.flags & (PERF_FLAG_AM_COPY | PERF_FLAG_VERIFY)) && length > 0) {
-        memcpy(ucp->super.target, data, ucs_min(length, ucp->super.size));
+        memcpy(ucp->super.target.view, data, ucs_min(length, ucp->super.size));
+        perf_buffer_store(&ucp->super.target, 0, ucp->super.size);
     }
     return UCS_OK;
 }
@@ -180,12 +181,15 @@ static void perf_ucp_borrow_stream(perf_ucp_t *ucp)
             continue;
         }
         for (size_t i = 0; (link->flags & PERF_FLAG_VERIFY) && i < length; i++) {
-            link->target[(ucp->stream_offset + i) % link->size] = data[i];
+            link->target.view[(ucp->stream_offset + i) % link->size] = data[i];
         }
         ucp->stream_offset += length;
         ucp_stream_data_release(ucp->ep, data);
     }
     ucp->stream_offset -= link->size;
+    if (link->flags & PERF_FLAG_VERIFY) {
+        perf_buffer_store(&link->target, 0, link->size);
+    }
 }
 
 static void perf_ucp_receive(perf_link_t *link)
@@ -259,19 +263,31 @@ static ucp_context_h perf_ucp_context(const perf_link_t *link)
     return context;
 }
 
-static void perf_ucp_map(perf_ucp_t *ucp)
+static ucp_mem_h perf_ucp_map(perf_ucp_t *ucp, perf_buffer_t *buffer, uint64_t type, bool is_iov)
 {
-    perf_link_t *link           = &ucp->super;
+    const perf_link_t *link     = &ucp->super;
     ucp_mem_attr_t attr         = {.field_mask = UCP_MEM_ATTR_FIELD_ADDRESS};
     ucp_mem_map_params_t params = {
-        .field_mask = UCP_MEM_MAP_PARAM_FIELD_LENGTH | UCP_MEM_MAP_PARAM_FIELD_FLAGS,
-        .length     = 2 * link->target_offset,
+        .field_mask = UCP_MEM_MAP_PARAM_FIELD_LENGTH | UCP_MEM_MAP_PARAM_FIELD_FLAGS |
+                      UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE,
+        .length      = link->room,
+        .memory_type = (ucs_memory_type_t)type,
         .flags =
             UCP_MEM_MAP_ALLOCATE | (link->flags & PERF_FLAG_LAZY_PAGES ? UCP_MEM_MAP_NONBLOCK : 0)};
+    ucp_mem_h memory;
 
-    tool_require(ucp_mem_map(ucp->context, &params, &ucp->memory), "allocating the buffers");
-    tool_require(ucp_mem_query(ucp->memory, &attr), "ucp_mem_query");
-    link->source = attr.address;
+    buffer->is_device = type != UCS_MEMORY_TYPE_HOST;
+    buffer->scattered = is_iov && link->run->params.stride != 0 ? &link->run->params : NULL;
+    if (buffer->is_device) {
+        perf_device_attach();
+    }
+    tool_require(ucp_mem_map(ucp->context, &params, &memory), "allocating the buffers");
+    tool_require(ucp_mem_query(memory, &attr), "ucp_mem_query");
+    buffer->real = attr.address;
+    buffer->view = buffer->is_device || buffer->scattered != NULL
+                       ? tool_allocated(malloc(link->room))
+                       : buffer->real;
+    return memory;
 }
 
 /* The failed operation, or the control socket, reports it. */
@@ -282,7 +298,7 @@ static void perf_ucp_on_error(void *arg, ucp_ep_h ep, ucs_status_t status)
 static void perf_ucp_connect(perf_ucp_t *ucp)
 {
     int control            = ucp->super.run->control;
-    uint64_t source        = (uintptr_t)ucp->super.source;
+    uint64_t exposed       = (uintptr_t)ucp->rx.buffer;
     ucp_ep_params_t params = {.field_mask  = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS,
                               .err_mode    = UCP_ERR_HANDLING_MODE_PEER,
                               .err_handler = {perf_ucp_on_error}};
@@ -301,22 +317,24 @@ static void perf_ucp_connect(perf_ucp_t *ucp)
     if (ucp->super.test->op < PERF_OP_PUT) {
         return;
     }
-    tool_require(ucp_rkey_pack(ucp->context, ucp->memory, &key, &size), "packing the key");
-    void *peer_key        = perf_control_swap(control, key, size, false);
-    uint64_t *peer_source = perf_control_swap(control, &source, sizeof(source), true);
+    tool_require(ucp_rkey_pack(ucp->context, ucp->rx.memory, &key, &size), "packing the key");
+    void *peer_key         = perf_control_swap(control, key, size, false);
+    uint64_t *peer_address = perf_control_swap(control, &exposed, sizeof(exposed), true);
     tool_require(ucp_ep_rkey_unpack(ucp->ep, peer_key, &ucp->rkey), "unpacking the key");
-    ucp->peer_source = *peer_source;
+    ucp->peer_address = *peer_address;
     ucp_rkey_buffer_release(key);
     free(peer_key);
-    free(peer_source);
+    free(peer_address);
 }
 
-static void perf_ucp_side_init(perf_ucp_t *ucp, perf_ucp_side_t *side, uint8_t *buffer, bool is_iov)
+static void perf_ucp_side_init(perf_ucp_t *ucp, perf_ucp_side_t *side, perf_buffer_t *buffer,
+                               uint64_t type, bool is_iov)
 {
     const perf_link_t *link   = &ucp->super;
     const perf_params_t *test = &link->run->params;
 
-    side->buffer = is_iov ? (void *)side->iov : buffer;
+    side->memory = perf_ucp_map(ucp, buffer, type, is_iov);
+    side->buffer = is_iov ? (void *)side->iov : buffer->real;
     side->count  = is_iov ? test->num_pieces : link->size;
     side->param  = (ucp_request_param_t){
          .op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA |
@@ -324,22 +342,26 @@ static void perf_ucp_side_init(perf_ucp_t *ucp, perf_ucp_side_t *side, uint8_t *
                          (link->flags & PERF_FLAG_MEMH ? UCP_OP_ATTR_FIELD_MEMH : 0),
          .datatype  = ucp_dt_make_iov(),
          .user_data = side,
-         .memh      = ucp->memory};
-    for (size_t i = 0; i < test->num_pieces; buffer += test->pieces[i++]) {
-        side->iov[i] = (ucp_dt_iov_t){buffer, test->pieces[i]};
+         .memh      = side->memory};
+    for (size_t i = 0, offset = 0; i < test->num_pieces; i++) {
+        side->iov[i] = (ucp_dt_iov_t){buffer->real + offset, test->pieces[i]};
+        offset += ucs_max(test->pieces[i], test->stride);
     }
 }
 
 static void perf_ucp_prepare(perf_ucp_t *ucp)
 {
-    const perf_link_t *link = &ucp->super;
+    perf_link_t *link       = &ucp->super;
+    const uint64_t *types   = link->run->params.memory_types;
     ucp_request_param_t *tx = &ucp->tx.param;
     ucp_request_param_t *rx = &ucp->rx.param;
     perf_op_t op            = link->test->op;
 
-    perf_ucp_side_init(ucp, &ucp->tx, link->source, link->flags & PERF_FLAG_SEND_IOV);
-    perf_ucp_side_init(ucp, &ucp->rx, link->source + link->target_offset,
-                       link->flags & PERF_FLAG_RECV_IOV);
+    /* `tx` is what an operation names locally, so a get's is the target. */
+    perf_ucp_side_init(ucp, &ucp->tx, op == PERF_OP_GET ? &link->target : &link->source, types[0],
+                       link->flags & PERF_FLAG_SEND_IOV);
+    perf_ucp_side_init(ucp, &ucp->rx, op == PERF_OP_GET ? &link->source : &link->target, types[1],
+                       (link->flags & PERF_FLAG_RECV_IOV) && op < PERF_OP_PUT);
     tx->cb.send = perf_ucp_done;
     tx->op_attr_mask |= link->window > 1 ? UCP_OP_ATTR_FLAG_MULTI_SEND : 0;
     rx->cb.recv = perf_ucp_tag_done;
@@ -359,7 +381,8 @@ static void perf_ucp_prepare(perf_ucp_t *ucp)
     } else if (op >= PERF_OP_ADD) {
         perf_word_store(link, &ucp->operand, 1);
         tx->datatype     = ucp_dt_make_contig(link->size);
-        tx->reply_buffer = link->source;
+        tx->reply_buffer = link->source.view;
+        tx->op_attr_mask &= ~UCP_OP_ATTR_FIELD_MEMH; /* the operand is not in it */
         tx->op_attr_mask |=
             UCP_OP_ATTR_FIELD_DATATYPE | (op != PERF_OP_ADD ? UCP_OP_ATTR_FIELD_REPLY_BUFFER : 0);
     }
@@ -376,7 +399,6 @@ static void perf_ucp_open(perf_link_t *link, const perf_link_t *first)
     if (link->flags & PERF_FLAG_SLEEP) {
         tool_require(ucp_worker_get_efd(ucp->worker, &ucp->event_fd), "ucp_worker_get_efd");
     }
-    perf_ucp_map(ucp);
     perf_ucp_prepare(ucp);
     perf_ucp_connect(ucp);
 }
@@ -404,7 +426,10 @@ static void perf_ucp_close(perf_link_t *link)
         ucp_rkey_destroy(ucp->rkey);
     }
     ucp_worker_destroy(ucp->worker);
-    ucp_mem_unmap(ucp->context, ucp->memory);
+    ucp_mem_unmap(ucp->context, ucp->tx.memory);
+    ucp_mem_unmap(ucp->context, ucp->rx.memory);
+    free(link->source.view != link->source.real ? link->source.view : NULL);
+    free(link->target.view != link->target.real ? link->target.view : NULL);
     if (link->index == 0) {
         ucp_cleanup(ucp->context);
     }

@@ -77,7 +77,7 @@ static void perf_uct_on_data(uct_lane_t *lane, const void *data, size_t length)
     perf_uct_t *uct = lane->owner;
 
     if (uct->super.flags & (PERF_FLAG_AM_COPY | PERF_FLAG_VERIFY)) {
-        memcpy(uct->super.target, data, ucs_min(length, uct->super.size));
+        memcpy(uct->super.target.view, data, ucs_min(length, uct->super.size));
     }
     uct->expected--;
 }
@@ -122,8 +122,8 @@ static ucs_status_t perf_uct_message(perf_uct_t *uct, uint8_t id, size_t size)
                                .flags         = link->window > 1 && id == PERF_ID_DATA ? UCT_SEND_MORE
                                                                                        : UCT_SEND_NOW,
                                .header_length = header_length,
-                               .header        = link->source,
-                               .payload       = link->source + header_length,
+                               .header        = link->source.view,
+                               .payload       = link->source.view + header_length,
                                .length        = size - header_length,
                                .pack          = link->flags & PERF_FLAG_BCOPY ? perf_uct_pack : NULL};
 
@@ -133,7 +133,7 @@ static ucs_status_t perf_uct_message(perf_uct_t *uct, uint8_t id, size_t size)
     }
     if (!(link->flags & (PERF_FLAG_BCOPY | PERF_FLAG_ZCOPY)) && uct->transport->inject != NULL &&
         size - sizeof(uint64_t) <= uct->lane->max_inject &&
-        uct->transport->inject(uct->lane, id, *(const uint64_t *)link->source, message.payload,
+        uct->transport->inject(uct->lane, id, *(const uint64_t *)link->source.view, message.payload,
                                message.length)) {
         return UCS_OK;
     }
@@ -143,13 +143,13 @@ static ucs_status_t perf_uct_message(perf_uct_t *uct, uint8_t id, size_t size)
 static void perf_uct_mapped(perf_uct_t *uct)
 {
     perf_link_t *link = &uct->super;
-    uint64_t *word    = (uint64_t *)(uct->peer_source + link->target_offset);
-    uint64_t *fetched = (uint64_t *)link->source;
+    uint64_t *word    = (uint64_t *)(uct->peer_source + link->room);
+    uint64_t *fetched = (uint64_t *)link->source.view;
 
     if (link->test->op == PERF_OP_PUT) {
-        memcpy(word, link->source, link->size);
+        memcpy(word, link->source.view, link->size);
     } else if (link->test->op == PERF_OP_GET) {
-        memcpy(link->target, uct->peer_source, link->size);
+        memcpy(link->target.view, uct->peer_source, link->size);
     } else if (link->test->op == PERF_OP_SWAP) {
         *fetched = __atomic_exchange_n(word, link->sent + 1, __ATOMIC_SEQ_CST);
     } else if (link->test->op == PERF_OP_CSWAP) {
@@ -164,21 +164,21 @@ static ucs_status_t perf_uct_remote(perf_uct_t *uct)
     const perf_link_t *link = &uct->super;
     perf_op_t op            = link->test->op;
     uct_lane_t *lane        = uct->lane;
-    uct_mem_t target = {uct->peer.memory.address + link->target_offset, uct->peer.memory.key};
+    uct_mem_t target        = {uct->peer.memory.address + link->room, uct->peer.memory.key};
 
     if (op == PERF_OP_GET && (lane->caps & UCT_LANE_CAP_GET) && link->size <= lane->max_rma) {
-        uct_rma_t rma = {link->target, link->size, uct->peer.memory};
+        uct_rma_t rma = {link->target.view, link->size, uct->peer.memory};
         return uct->transport->get(lane, &rma, &uct->pending);
     }
     if (op == PERF_OP_PUT && (lane->caps & UCT_LANE_CAP_PUT) && link->size <= lane->max_rma) {
-        uct_rma_t rma = {link->source, link->size, target};
+        uct_rma_t rma = {link->source.view, link->size, target};
         return uct->transport->put(lane, &rma, &uct->pending);
     }
     if (op >= PERF_OP_ADD && op != PERF_OP_SWAP && (lane->caps & UCT_LANE_CAP_ATOMIC)) {
         uct_atomic_t atomic = {.compare_swap = op == PERF_OP_CSWAP,
                                .value        = op == PERF_OP_CSWAP ? link->sent + 1 : 1,
                                .compare      = link->sent,
-                               .result       = (uint64_t *)link->source,
+                               .result       = (uint64_t *)link->source.view,
                                .remote       = target};
         return uct->transport->atomic(lane, &atomic, &uct->pending);
     }
@@ -272,16 +272,18 @@ static void perf_uct_allocate(perf_uct_t *uct)
 {
     perf_link_t *link    = &uct->super;
     uct_domain_t *domain = uct->iface->domain;
-    size_t size          = 2 * link->target_offset;
+    size_t size          = 2 * link->room;
 
-    link->source =
+    link->source.view =
         uct->is_mapped
             ? uct->transport->mem_alloc(domain, NULL, size, &uct->card.shared_key)
             : mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    tool_allocated(link->source == MAP_FAILED ? NULL : link->source);
-    uct->card.memory.address = (uintptr_t)link->source;
+    tool_allocated(link->source.view == MAP_FAILED ? NULL : link->source.view);
+    link->source.real = link->source.view;
+    link->target.real = link->target.view = link->source.view + link->room;
+    uct->card.memory.address              = (uintptr_t)link->source.view;
     if (uct->transport->mem_reg != NULL && link->test->op >= PERF_OP_PUT) {
-        tool_require(uct->transport->mem_reg(domain, link->source, size,
+        tool_require(uct->transport->mem_reg(domain, link->source.view, size,
                                              UCT_ACCESS_READ | UCT_ACCESS_WRITE,
                                              &uct->registration),
                      "registering the buffers (see ulimit -l)");
@@ -317,8 +319,8 @@ static void perf_uct_open(perf_link_t *link, const perf_link_t *first)
     tool_require(uct->transport->lane_open(uct->iface, &peer, 0, 0, &uct->lane), "connecting");
     uct->lane->owner = uct;
     if (uct->is_mapped) {
-        uct->peer_source = uct->transport->mem_attach(uct->iface->domain, &uct->peer.shared_key,
-                                                      2 * link->target_offset);
+        uct->peer_source =
+            uct->transport->mem_attach(uct->iface->domain, &uct->peer.shared_key, 2 * link->room);
         tool_require(uct->peer_source == NULL ? UCS_ERR_SHMEM_SEGMENT : UCS_OK,
                      "mapping the other side's buffers");
     }
@@ -341,9 +343,9 @@ static void perf_uct_close(perf_link_t *link)
     }
     if (uct->is_mapped) {
         uct->transport->mem_withdraw(domain, &uct->card.shared_key);
-        munmap(uct->peer_source, 2 * link->target_offset);
+        munmap(uct->peer_source, 2 * link->room);
     }
-    munmap(link->source, 2 * link->target_offset);
+    munmap(link->source.view, 2 * link->room);
     uct_worker_cleanup(&uct->worker);
     uct_domains_close(&uct->domains);
     ucs_config_destroy(uct->config);
