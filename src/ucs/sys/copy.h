@@ -18,50 +18,6 @@ UCS_INLINE void ucs_prefetch_to_write(const char *address)
 #endif
 }
 
-/* Whether a copy into lines that another core holds waits for each of them. On Intel's CPUs it
- * does, and prefetching helps. AMD's overwrite whole lines unread, and prefetching halves their
- * rate. */
-UCS_INLINE bool ucs_copy_waits_for_lines(void)
-{
-#ifdef __x86_64__
-    return __builtin_cpu_is("intel");
-#else
-    return false;
-#endif
-}
-
-/* Whether stores to lines that this core shares with another wait their turns one by one, while
- * those to lines that it has lost overlap. On AMD's Zen 4 that costs up to ten times as much. */
-UCS_INLINE bool ucs_shared_lines_are_slow(void)
-{
-#if defined(__x86_64__) && (__GNUC__ >= 11 || __clang_major__ >= 12)
-    return __builtin_cpu_is("amdfam19h");
-#else
-    return false;
-#endif
-}
-
-/* Whether the kernel takes microseconds to start a copy between processes. On Skylake servers it
- * does: their page tables are switched at every system call, against Meltdown. */
-UCS_INLINE bool ucs_kernel_copy_starts_slowly(void)
-{
-#ifdef __x86_64__
-    return __builtin_cpu_is("skylake-avx512");
-#else
-    return false;
-#endif
-}
-
-/* Whether reading a line that another core has just written takes it from that core altogether. */
-UCS_INLINE bool ucs_reads_take_lines(void)
-{
-#ifdef __x86_64__
-    return __builtin_cpu_is("amd");
-#else
-    return false;
-#endif
-}
-
 /* Copies `width` to twice `width` bytes as two pieces that may overlap. */
 UCS_INLINE void ucs_copy_ends(void *dest, const void *source, size_t length, size_t width)
 {

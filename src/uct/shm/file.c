@@ -1,6 +1,4 @@
-/* Segments as files in UCX_POSIX_DIR. The owner holds a lock on its file for as long as it lives.
- */
-#include "segment.h"
+#include "file.h"
 
 #include <ucs/debug/log.h>
 #include <ucs/host/random.h>
@@ -10,6 +8,7 @@
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <inttypes.h>
 #include <limits.h>
 #include <pthread.h>
 #include <stdio.h>
@@ -23,12 +22,12 @@
 
 static pthread_mutex_t uct_shm_directory_lock = PTHREAD_MUTEX_INITIALIZER;
 static char uct_shm_directory[PATH_MAX];
-static uint32_t uct_shm_directory_id; /* equal in every container that has it mounted */
+static uint32_t uct_shm_directory_id;
 
-static const char *uct_shm_file_path(const uct_shm_name_t *name, char *path)
+static const char *uct_shm_file_path(uint64_t id, char *path)
 {
-    snprintf(path, UCT_SHM_FILE_PATH, "%s/" UCT_SHM_FILE_PREFIX "%08x-%u", uct_shm_directory,
-             name->stamp, name->id);
+    snprintf(path, UCT_SHM_FILE_PATH, "%s/" UCT_SHM_FILE_PREFIX "%016" PRIx64, uct_shm_directory,
+             id);
     return path;
 }
 
@@ -79,51 +78,53 @@ bool uct_shm_file_use_directory(const char *path)
     return is_chosen;
 }
 
-static int uct_shm_file_open_with(const uct_shm_name_t *name, int flags)
+uint32_t uct_shm_file_directory_id(void)
+{
+    return uct_shm_directory_id;
+}
+
+static int uct_shm_file_open_with(uint64_t id, int flags)
 {
     char path[UCT_SHM_FILE_PATH];
     int fd;
 
-    while ((fd = open(uct_shm_file_path(name, path), flags | O_RDWR | O_NOFOLLOW | O_CLOEXEC,
-                      0600)) < 0 &&
+    while ((fd = open(uct_shm_file_path(id, path), flags | O_RDWR | O_NOFOLLOW | O_CLOEXEC, 0600)) <
+               0 &&
            ucs_fd_limit_raise()) {
     }
     return fd;
 }
 
 /* The lock lasts as long as the descriptor or a mapping made from it. */
-int uct_shm_file_create(uct_shm_name_t *name)
+int uct_shm_file_create(uint64_t *id)
 {
-    uint64_t number = ucs_random();
-
-    *name  = (uct_shm_name_t){(uint32_t)number, (uint32_t)(number >> 32), UCT_SHM_PID_OF_FILE,
-                              uct_shm_directory_id};
-    int fd = uct_shm_file_open_with(name, O_CREAT | O_EXCL);
+    *id    = ucs_random() | 1;
+    int fd = uct_shm_file_open_with(*id, O_CREAT | O_EXCL);
     if (fd >= 0 && flock(fd, LOCK_EX | LOCK_NB) != 0) {
         close(fd);
-        uct_shm_file_remove(name);
+        uct_shm_file_remove(*id);
         return -1;
     }
     return fd;
 }
 
-int uct_shm_file_open(const uct_shm_name_t *name)
+int uct_shm_file_open(uint64_t id)
 {
-    return uct_shm_file_open_with(name, 0);
+    return uct_shm_file_open_with(id, 0);
 }
 
-void uct_shm_file_remove(const uct_shm_name_t *name)
+void uct_shm_file_remove(uint64_t id)
 {
     char path[UCT_SHM_FILE_PATH];
     int error = errno;
 
-    unlink(uct_shm_file_path(name, path));
+    unlink(uct_shm_file_path(id, path));
     errno = error;
 }
 
-bool uct_shm_file_has_owner(const uct_shm_name_t *name)
+bool uct_shm_file_has_owner(uint64_t id)
 {
-    int fd = uct_shm_file_open(name);
+    int fd = uct_shm_file_open(id);
 
     if (fd < 0) {
         return errno != ENOENT;

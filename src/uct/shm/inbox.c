@@ -1,166 +1,187 @@
 #include "inbox.h"
 
+#include <ucs/host/sys.h>
+
 #include <errno.h>
 #include <pthread.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 
-static pthread_mutex_t uct_shm_mappings_lock = PTHREAD_MUTEX_INITIALIZER;
-static ucs_hash_t uct_shm_mappings; /* by uct_shm_mapping_key */
+static pthread_once_t uct_shm_views_once   = PTHREAD_ONCE_INIT;
+static pthread_mutex_t uct_shm_views_mutex = PTHREAD_MUTEX_INITIALIZER;
+static ucs_hash_t uct_shm_views; /* by worker id + kind + offset */
 
-/* A worker has at most one inbox of each kind. */
-static uint64_t uct_shm_mapping_key(uint64_t worker_id, const uct_shm_name_t *name)
+static void uct_shm_views_lock(void)
 {
-    return worker_id + uct_shm_name_kind(name);
+    pthread_mutex_lock(&uct_shm_views_mutex);
 }
 
-static uct_shm_mapping_t *uct_shm_mapping_add(uct_shm_inbox_t *inbox, uint64_t key)
+static void uct_shm_views_unlock(void)
 {
-    uct_shm_mapping_t *mapping = inbox == NULL ? NULL : calloc(1, sizeof(*mapping));
-
-    if (mapping == NULL) {
-        if (inbox != NULL) {
-            munmap(inbox, sizeof(*inbox));
-        }
-        return NULL;
-    }
-    /* A core dump would fault in every page of every peer's inbox. */
-    madvise(inbox, sizeof(*inbox), MADV_DONTDUMP);
-    mapping->inbox = inbox;
-    mapping->users = 1;
-    if (uct_shm_mappings.buckets == NULL) {
-        ucs_hash_init(&uct_shm_mappings);
-    }
-    ucs_hash_insert(&uct_shm_mappings, &mapping->node, key);
-    return mapping;
+    pthread_mutex_unlock(&uct_shm_views_mutex);
 }
 
-uct_shm_mapping_t *uct_shm_inbox_create(uct_shm_kind_t kind, uint64_t worker_id,
-                                        uct_shm_name_t *name)
+static void uct_shm_views_init(void)
 {
-    uct_shm_inbox_t *inbox = uct_shm_segment_create(kind, NULL, sizeof(*inbox), name);
-
-    if (inbox != NULL && !uct_shm_segment_reserve(name, inbox, offsetof(uct_shm_inbox_t, slots))) {
-        munmap(inbox, sizeof(*inbox));
-        uct_shm_segment_withdraw(name);
-        return NULL;
-    }
-    pthread_mutex_lock(&uct_shm_mappings_lock);
-    uct_shm_mapping_t *mapping = uct_shm_mapping_add(inbox, uct_shm_mapping_key(worker_id, name));
-    pthread_mutex_unlock(&uct_shm_mappings_lock);
-    if (mapping == NULL && inbox != NULL) {
-        uct_shm_segment_withdraw(name);
-    }
-    return mapping;
+    ucs_hash_init(&uct_shm_views);
+    pthread_atfork(uct_shm_views_lock, uct_shm_views_unlock, uct_shm_views_unlock);
 }
 
-uct_shm_mapping_t *uct_shm_inbox_attach(const uct_shm_name_t *name, uint64_t worker_id)
+/* After mlockall(MCL_FUTURE) the kernel would fill a whole inbox as it is mapped. If so, this has
+ * new mappings locked page by page instead, until uct_shm_view_add, and returns true. */
+static bool uct_shm_defer_locking(void)
 {
-    uint64_t key = uct_shm_mapping_key(worker_id, name);
+    void *page = mmap(NULL, 1, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    unsigned char is_resident = 0;
 
-    pthread_mutex_lock(&uct_shm_mappings_lock);
-    uct_shm_mapping_t *mapping = (uct_shm_mapping_t *)ucs_hash_find(&uct_shm_mappings, key);
-    if (mapping != NULL) {
-        mapping->users++;
-    } else {
-        uct_shm_inbox_t *inbox = uct_shm_segment_attach(name, sizeof(*inbox));
-        if (inbox != NULL && inbox->worker_id != worker_id) {
-            munmap(inbox, sizeof(*inbox));
-            inbox = NULL;
-            errno = ENOENT;
-        }
-        mapping = uct_shm_mapping_add(inbox, key);
-    }
-    pthread_mutex_unlock(&uct_shm_mappings_lock);
-    return mapping;
-}
-
-void uct_shm_inbox_detach(uct_shm_mapping_t *mapping)
-{
-    pthread_mutex_lock(&uct_shm_mappings_lock);
-    if (--mapping->users == 0) {
-        ucs_hash_remove(&uct_shm_mappings, &mapping->node);
-        munmap(mapping->inbox, sizeof(*mapping->inbox));
-        free(mapping);
-    }
-    if (uct_shm_mappings.num_keys == 0) {
-        ucs_hash_cleanup(&uct_shm_mappings);
-        ucs_hash_init(&uct_shm_mappings);
-    }
-    pthread_mutex_unlock(&uct_shm_mappings_lock);
-}
-
-bool uct_shm_inbox_is_alive(uct_shm_mapping_t *mapping, ucs_time_t since)
-{
-    if (__atomic_load_n(&mapping->inbox->closed, __ATOMIC_ACQUIRE)) {
+    if (page == MAP_FAILED) {
         return false;
     }
-    if (__atomic_load_n(&mapping->seen_alive, __ATOMIC_RELAXED) >= since) {
+    bool is_locked = madvise(page, 1, MADV_DONTNEED) != 0 && errno == EINVAL &&
+                     mincore(page, 1, &is_resident) == 0 && (is_resident & 1);
+    munmap(page, 1);
+    return is_locked && mlockall(MCL_FUTURE | MCL_ONFAULT) == 0;
+}
+
+static uct_shm_view_t *uct_shm_view_add(void *base, size_t length, uint64_t key, bool was_deferred)
+{
+    if (was_deferred) {
+        mlockall(MCL_FUTURE);
+    }
+    uct_shm_view_t *view = base == NULL ? NULL : malloc(sizeof(*view));
+    if (view != NULL) {
+        *view = (uct_shm_view_t){.base = base, .length = length, .users = 1};
+        ucs_hash_insert(&uct_shm_views, &view->node, key);
+        madvise(base, length, MADV_DONTDUMP); /* a core dump would fault in every page */
+    } else if (base != NULL) {
+        munmap(base, length);
+    }
+    return view;
+}
+
+uct_shm_view_t *uct_shm_inbox_create(uct_shm_kind_t kind, uint64_t worker_id, uct_shm_name_t *name)
+{
+    pthread_once(&uct_shm_views_once, uct_shm_views_init);
+    uct_shm_views_lock();
+    bool is_deferred = uct_shm_defer_locking();
+    char *base       = uct_shm_segment_create(kind, NULL, UCT_SHM_INBOX_SIZE, name);
+    uct_shm_view_t *view =
+        uct_shm_view_add(base, UCT_SHM_INBOX_SIZE, worker_id + kind, is_deferred);
+    uct_shm_views_unlock();
+
+    if (view != NULL && uct_shm_segment_reserve(kind, base, sizeof(uct_shm_inbox_t))) {
+        ucs_numa_prefer(base, UCT_SHM_INBOX_SIZE, -1);
+        mprotect(base + UCT_SHM_COMMON_SIZE, UCT_SHM_INBOX_SIZE - UCT_SHM_COMMON_SIZE, PROT_NONE);
+        return view;
+    }
+    if (base != NULL) {
+        uct_shm_view_close(&view);
+        uct_shm_segment_withdraw(name);
+    }
+    return NULL;
+}
+
+bool uct_shm_inbox_unseal(const uct_shm_view_t *whole, size_t offset, size_t length)
+{
+    return mprotect((char *)whole->base + offset, length, PROT_READ | PROT_WRITE) == 0;
+}
+
+void *uct_shm_view_open(const uct_shm_name_t *name, uint64_t worker_id, size_t offset,
+                        size_t length, uct_shm_view_t **view_p)
+{
+    uint64_t key = worker_id + name->kind;
+
+    uct_shm_views_lock();
+    uct_shm_view_t *view = (uct_shm_view_t *)ucs_hash_find(&uct_shm_views, key);
+    bool is_whole        = view != NULL && view->length == UCT_SHM_INBOX_SIZE;
+    if (!is_whole) {
+        view = (uct_shm_view_t *)ucs_hash_find(&uct_shm_views, key + offset);
+    } else if (!uct_shm_inbox_unseal(view, offset, length)) {
+        uct_shm_views_unlock();
+        return NULL;
+    }
+    if (view != NULL) {
+        view->users++;
+    } else {
+        bool is_deferred = uct_shm_defer_locking();
+        void *base       = uct_shm_segment_attach(name, UCT_SHM_INBOX_SIZE, offset, length);
+        if (base != NULL && offset == 0 && ((uct_shm_inbox_t *)base)->worker_id != worker_id) {
+            munmap(base, length);
+            base  = NULL;
+            errno = ENOENT;
+        }
+        view = uct_shm_view_add(base, length, key + offset, is_deferred);
+    }
+    uct_shm_views_unlock();
+    *view_p = view;
+    return view == NULL ? NULL : (char *)view->base + (is_whole ? offset : 0);
+}
+
+void uct_shm_view_close(uct_shm_view_t **view_p)
+{
+    uct_shm_view_t *view = *view_p;
+
+    if (view == NULL) {
+        return;
+    }
+    *view_p = NULL;
+    uct_shm_views_lock();
+    if (--view->users == 0) {
+        ucs_hash_remove(&uct_shm_views, &view->node);
+        munmap(view->base, view->length);
+        free(view);
+    }
+    if (uct_shm_views.num_keys == 0) {
+        ucs_hash_cleanup(&uct_shm_views);
+        ucs_hash_init(&uct_shm_views);
+    }
+    uct_shm_views_unlock();
+}
+
+bool uct_shm_inbox_is_alive(uct_shm_view_t *head, ucs_time_t since)
+{
+    const uct_shm_inbox_t *inbox = head->base;
+
+    if (__atomic_load_n(&inbox->closed, __ATOMIC_ACQUIRE)) {
+        return false;
+    }
+    if (__atomic_load_n(&head->seen_alive, __ATOMIC_RELAXED) >= since) {
         return true;
     }
     ucs_time_t now = ucs_time_now();
-    if (!uct_shm_segment_exists(&mapping->inbox->life)) {
+    if (!uct_shm_segment_exists(inbox->kind, inbox->life)) {
         return false;
     }
-    __atomic_store_n(&mapping->seen_alive, now, __ATOMIC_RELAXED);
+    __atomic_store_n(&head->seen_alive, now, __ATOMIC_RELAXED);
     return true;
 }
 
-/* Takes the lowest free bit, so that pages already touched are used again. */
-static int uct_shm_claim(uint64_t *words, unsigned count)
+int uct_shm_inbox_claim_slot(uct_shm_inbox_t *inbox, uint64_t life)
 {
-    for (unsigned i = 0; i * 64 < count; i++) {
-        uint64_t seen = __atomic_load_n(&words[i], __ATOMIC_RELAXED);
-        while (seen != UINT64_MAX && i * 64 + __builtin_ctzll(~seen) < count) {
-            unsigned bit = __builtin_ctzll(~seen);
-            seen         = __atomic_fetch_or(&words[i], UCS_BIT(bit), __ATOMIC_ACQUIRE);
-            if (!(seen & UCS_BIT(bit))) {
-                return (int)(i * 64 + bit);
-            }
+    for (uint32_t i = 0; i < UCT_SHM_SLOTS; i++) {
+        uint64_t nobody = 0;
+        uint32_t end    = i;
+        if (__atomic_load_n(&inbox->claims[i], __ATOMIC_ACQUIRE) != 0) {
+            continue;
+        }
+        /* First, so that no claim lies beyond it. The earlier slots have raised it this far. */
+        __atomic_compare_exchange_n(&inbox->claims_end, &end, i + 1, false, __ATOMIC_SEQ_CST,
+                                    __ATOMIC_SEQ_CST);
+        if (__atomic_compare_exchange_n(&inbox->claims[i], &nobody, life, false, __ATOMIC_SEQ_CST,
+                                        __ATOMIC_RELAXED)) {
+            return (int)i;
         }
     }
     return -1;
 }
 
-static int uct_shm_claim_memory(const uct_shm_inbox_t *inbox, uint64_t *words, unsigned count,
-                                void *array, size_t size)
+unsigned uct_shm_inbox_claims_end(const uct_shm_inbox_t *inbox)
 {
-    int index = uct_shm_claim(words, count);
-
-    errno = EUSERS;
-    if (index >= 0 && !uct_shm_segment_reserve(&inbox->life, (char *)array + index * size, size)) {
-        __atomic_fetch_and(&words[index / 64], ~UCS_BIT(index % 64), __ATOMIC_RELEASE);
-        return -1;
-    }
-    return index;
+    return ucs_min(__atomic_load_n(&inbox->claims_end, __ATOMIC_SEQ_CST), UCT_SHM_SLOTS);
 }
 
-int uct_shm_inbox_claim_slot(uct_shm_inbox_t *inbox)
+void uct_shm_inbox_ring_bell(uct_shm_inbox_t *inbox, unsigned slot)
 {
-    return uct_shm_claim_memory(inbox, inbox->claimed, UCT_SHM_SLOTS, inbox->slots,
-                                UCT_SHM_SLOT_SIZE);
-}
-
-int uct_shm_inbox_claim_large(uct_shm_inbox_t *inbox)
-{
-    return uct_shm_claim_memory(inbox, &inbox->large_claimed, UCT_SHM_LARGE_RINGS, inbox->large,
-                                UCT_SHM_LARGE_SIZE);
-}
-
-void uct_shm_inbox_free_slot(uct_shm_inbox_t *inbox, unsigned index)
-{
-    uct_shm_slot_t *slot = &inbox->slots[index];
-    unsigned large       = slot->large_ring - 1u;
-
-    if (large < UCT_SHM_LARGE_RINGS) {
-        __atomic_fetch_and(&inbox->large_claimed, ~UCS_BIT(large), __ATOMIC_RELEASE);
-    }
-    __atomic_store_n(&slot->ready, 0, __ATOMIC_RELAXED);
-    __atomic_fetch_and(&inbox->claimed[index / 64], ~UCS_BIT(index % 64), __ATOMIC_RELEASE);
-}
-
-void uct_shm_inbox_ring_bell(uct_shm_inbox_t *inbox, unsigned index)
-{
-    __atomic_fetch_or(&inbox->bells[index / 64], UCS_BIT(index % 64), __ATOMIC_SEQ_CST);
-    __atomic_fetch_or(&inbox->summary, UCS_BIT(index / 64), __ATOMIC_SEQ_CST);
+    __atomic_fetch_or(&inbox->bells[slot / 64], UCS_BIT(slot % 64), __ATOMIC_SEQ_CST);
+    __atomic_fetch_or(&inbox->summary, UCS_BIT(slot / 64), __ATOMIC_SEQ_CST);
 }

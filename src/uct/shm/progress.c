@@ -1,7 +1,173 @@
-/* Finding work: lanes that are polled, those whose bell has rung, and those that wait. */
-#include "shuttle.h"
+/* Finding and reading records: of lanes that are polled, and of those whose bell has rung. */
+#include "progress.h"
 
-#define UCT_SHM_ANSWER_PAUSES 2 /* about 40 ns on the CPUs that need them */
+#include "cell.h"
+#include "errand.h"
+#include "ring.h"
+#include "transfer.h"
+#include "wake.h"
+
+#include <ucs/sys/copy.h>
+
+#define UCT_SHM_BATCH 64 /* records of one lane in one progress call */
+
+_Static_assert(UCT_BURST_LINE == UCT_SHM_LINE, "a burst is read in place");
+
+static void uct_shm_deliver_body(uct_shm_lane_t *lane, uint8_t id, const char *body, size_t length)
+{
+    if (id < UCT_MESSAGE_IDS) {
+        lane->super.iface->worker->handlers[id](&lane->super, body, length);
+    } else if (id == UCT_SHM_RECORD_ERRAND) {
+        uct_shm_errand_handle(lane, body, length);
+    } else if (id == UCT_SHM_RECORD_ANSWER) {
+        uct_shm_answer_handle(lane, body, length);
+    } else {
+        uct_shm_lane_reject(lane);
+    }
+}
+
+static UCS_NOINLINE void uct_shm_deliver_other(uct_shm_lane_t *lane, uint8_t id, const char *body,
+                                               size_t length)
+{
+    uct_shm_cell_t cell;
+
+    if (id != UCT_SHM_RECORD_CELL || length != sizeof(cell)) {
+        uct_shm_deliver_body(lane, id, body, length);
+        return;
+    }
+    memcpy(&cell, body, sizeof(cell));
+    if ((body = uct_shm_cell_open(lane, cell)) == NULL) {
+        uct_shm_lane_reject(lane);
+        return;
+    }
+    uct_shm_deliver_body(lane, cell.id, body, cell.length);
+    uct_shm_cell_free(uct_shm_lane_iface(lane)->inbox, cell);
+}
+
+UCS_INLINE void uct_shm_deliver(uct_shm_lane_t *lane, uint8_t id, const char *body, size_t length)
+{
+    lane->rx.sequence++;
+    if (ucs_likely(id < UCT_MESSAGE_IDS)) {
+        lane->super.iface->worker->handlers[id](&lane->super, body, length);
+    } else {
+        uct_shm_deliver_other(lane, id, body, length);
+    }
+}
+
+/* Delivers the shuttle's new record, unless it is not the next or is damaged. */
+UCS_INLINE bool uct_shm_shuttle_deliver(uct_shm_lane_t *lane, uct_shm_shuttle_t *shuttle)
+{
+    uint64_t word = __atomic_load_n(shuttle->line, __ATOMIC_ACQUIRE);
+    size_t length = (uint32_t)(word & ~UCT_SHM_SHUTTLE_FLIP) >> 8;
+    char body[UCT_SHM_SHORT_BODY] UCS_ALIGNED(8);
+
+    if (ucs_unlikely(word >> 32 != lane->rx.sequence || length > sizeof(body))) {
+        return false;
+    }
+    memcpy(body, shuttle->line + 1, sizeof(body)); /* the handler may write its answer there */
+    shuttle->word = word;
+    uct_shm_shuttle_keep(lane, shuttle);
+    uct_shm_deliver(lane, (uint8_t)word, body, length);
+    return true;
+}
+
+/* False if they have nothing. If one is ahead of its turn, the earlier records show by now. */
+static UCS_NOINLINE bool uct_shm_shuttles_deliver(uct_shm_lane_t *lane)
+{
+    bool has_record = false;
+
+    for (unsigned i = 0; i < 2 * ucs_array_size(lane->shuttles); i++) {
+        uct_shm_shuttle_t *shuttle = &lane->shuttles[i % 2];
+        if (uct_shm_shuttle_has_record(shuttle)) {
+            if (uct_shm_shuttle_deliver(lane, shuttle)) {
+                return true;
+            }
+            has_record = true;
+        } else if (i == 1 && !has_record) {
+            return false;
+        }
+    }
+    if (!uct_shm_ring_has_record(lane)) {
+        uct_shm_lane_reject(lane);
+    }
+    return true;
+}
+
+/* Gives the sender back what has been read. */
+UCS_INLINE void uct_shm_ring_release(uct_shm_lane_t *lane)
+{
+    __atomic_store_n(&lane->rx.slot->consumed, (uint32_t)(lane->rx.place - lane->rx.slot->ring),
+                     __ATOMIC_RELEASE);
+}
+
+static UCS_NOINLINE void uct_shm_ring_deliver_long(uct_shm_lane_t *lane, uint8_t id, size_t length)
+{
+    char *record = lane->rx.place;
+
+    if (id == UCT_SHM_RECORD_WRAP) {
+        lane->rx.sequence++;
+        lane->rx.place = lane->rx.slot->ring;
+    } else if (uct_shm_record_size(length) >= (size_t)(uct_shm_ring_end(lane->rx.slot) - record)) {
+        uct_shm_lane_reject(lane);
+    } else {
+        lane->rx.place += uct_shm_record_size(length);
+        uct_shm_deliver(lane, id, record + sizeof(uint64_t), length);
+    }
+    /* A batch of these could span the ring, and the sender would stand still. */
+    uct_shm_ring_release(lane);
+}
+
+/* Delivers the one-line record at rx.place and those like it that follow. Returns how many. */
+static UCS_NOINLINE unsigned uct_shm_ring_deliver_burst(uct_shm_lane_t *lane, uint64_t word,
+                                                        size_t most)
+{
+    uct_burst_handler_t handler = lane->super.iface->worker->burst_handlers[(uint8_t)word];
+    char *first                 = lane->rx.place;
+    size_t room = ucs_min((size_t)(uct_shm_ring_end(lane->rx.slot) - first) - UCT_SHM_LINE,
+                          most * UCT_SHM_LINE);
+
+    lane->rx.burst = (uct_burst_t){{first, word}, first + room, (uint32_t)word >> 8};
+    lane->rx.place = handler(&lane->super, &lane->rx.burst);
+
+    unsigned count = (unsigned)((size_t)(lane->rx.place - first) / UCT_SHM_LINE);
+    lane->rx.sequence += count;
+    return count;
+}
+
+static unsigned uct_shm_drain(uct_shm_lane_t *lane)
+{
+    const uct_worker_t *worker = lane->super.iface->worker;
+    const char *last_line      = uct_shm_ring_end(lane->rx.slot) - UCT_SHM_LINE;
+    unsigned count             = 0;
+
+    for (; count < UCT_SHM_BATCH && ucs_likely(!lane->stopped); count++) {
+        char *record  = lane->rx.place;
+        uint64_t word = uct_shm_ring_peek(lane);
+        uint8_t id    = (uint8_t)word;
+        size_t length = (uint32_t)word >> 8;
+        if (ucs_unlikely(word >> 32 != lane->rx.sequence)) {
+            if (!uct_shm_shuttles_deliver(lane)) {
+                break;
+            }
+        } else if (ucs_unlikely(length > UCT_SHM_SHORT_BODY || id == UCT_SHM_RECORD_WRAP ||
+                                record >= last_line)) {
+            uct_shm_ring_deliver_long(lane, id, length);
+        } else if (count > 0 && id < UCT_MESSAGE_IDS && worker->burst_handlers[id] != NULL) {
+            /* Not for the first record: a lone one is delivered sooner by the plain handler. */
+            count += uct_shm_ring_deliver_burst(lane, word, UCT_SHM_BATCH - count) - 1;
+        } else {
+            /* The next record's place does not depend on this one: their lines travel at once. */
+            lane->rx.place = record + UCT_SHM_LINE;
+            uct_shm_deliver(lane, id, record + sizeof(word), length);
+        }
+    }
+    uct_shm_ring_release(lane);
+    if (ucs_unlikely(lane->address.sleeps) &&
+        __atomic_exchange_n(&lane->rx.slot->wants_room, 0, __ATOMIC_SEQ_CST)) {
+        uct_shm_wake_peer(lane);
+    }
+    return count;
+}
 
 void uct_shm_lane_set_heat(uct_shm_lane_t *lane, uct_shm_heat_t heat)
 {
@@ -10,18 +176,6 @@ void uct_shm_lane_set_heat(uct_shm_lane_t *lane, uct_shm_heat_t heat)
 
     lane->rx.heat = heat;
     __atomic_store_n(&lane->rx.slot->notify, notify, __ATOMIC_SEQ_CST);
-}
-
-void uct_shm_lane_cool(uct_shm_lane_t *lane)
-{
-    uct_shm_iface_t *iface = uct_shm_lane_iface(lane);
-
-    for (unsigned i = 0; i < iface->num_hot; i++) {
-        if (iface->hot[i] == lane) {
-            iface->hot[i] = iface->hot[--iface->num_hot];
-        }
-    }
-    lane->rx.heat = UCT_SHM_COLD;
 }
 
 static unsigned uct_shm_answer_bell(uct_shm_iface_t *iface, unsigned index)
@@ -49,8 +203,8 @@ static unsigned uct_shm_answer_bell(uct_shm_iface_t *iface, unsigned index)
     } else if (lane->rx.heat == UCT_SHM_COOLING) {
         uct_shm_lane_set_heat(lane, UCT_SHM_HOT);
     }
-    count += uct_shm_rx_drain(lane);
-    if (lane->rx.heat == UCT_SHM_COLD && !lane->stopped && uct_shm_lane_has_record(lane)) {
+    count += uct_shm_drain(lane);
+    if (lane->rx.heat == UCT_SHM_COLD && uct_shm_lane_has_unread(lane)) {
         uct_shm_inbox_ring_bell(iface->inbox, index);
     }
     return count;
@@ -79,33 +233,37 @@ unsigned uct_shm_answer_bells(uct_shm_iface_t *iface)
 static unsigned uct_shm_lane_serve(uct_shm_lane_t *lane)
 {
     const uct_upcalls_t *upcalls = lane->super.iface->worker->upcalls;
-    unsigned count               = lane->cma.comp != NULL && uct_shm_job_progress(lane);
+    unsigned count               = 0;
 
-    if (lane->cma.backlogged > 0) {
-        count += uct_shm_backlog_progress(lane);
+    if (lane->owes_answer) {
+        uct_shm_errand_answer(lane);
     }
-    if (lane->cma.comp != NULL || (lane->closing && uct_shm_lane_is_in_use(lane))) {
+    if (uct_shm_transfers_are_pending(lane)) {
+        count = uct_shm_transfers_progress(lane);
+    }
+    if (uct_shm_transfers_are_pending(lane) || (lane->closing && uct_shm_lane_is_in_use(lane))) {
         uct_shm_lane_wait(lane);
     } else if (lane->closing) {
         upcalls->closed(&lane->super);
-        uct_shm_lane_free(lane);
+        uct_shm_transfers_free(lane);
+        uct_shm_lane_free(lane, true);
         return count + 1;
     }
     if (lane->stopped) {
         return count;
     }
-    if (lane->failure != UCS_OK) {
-        if (lane->rx.slot != NULL && uct_shm_lane_has_record(lane)) {
-            uct_shm_lane_wait(lane);
-            return count + uct_shm_rx_drain(lane);
-        }
-        uct_shm_lane_fail(lane, lane->failure);
-        return count + 1;
-    }
-    if (lane->tx.wanted != 0 && !uct_shm_tx_has_room(lane)) {
+    if (lane->failure != UCS_OK && uct_shm_lane_has_unread(lane)) {
         uct_shm_lane_wait(lane);
-    } else if (lane->tx.wanted != 0) {
-        lane->tx.wanted = 0;
+        count += uct_shm_drain(lane);
+    } else if (lane->failure != UCS_OK) {
+        uct_shm_lane_fail(lane, lane->failure);
+        count++;
+    } else if (lane->tx.slot == NULL) {
+        uct_shm_lane_retry(lane, false);
+    } else if (lane->tx.refused_at != NULL && !uct_shm_ring_has_room(lane)) {
+        uct_shm_lane_wait(lane);
+    } else if (lane->tx.refused_at != NULL) {
+        lane->tx.refused_at = NULL;
         upcalls->writable(&lane->super);
         count++;
     }
@@ -133,49 +291,31 @@ UCS_INLINE bool uct_shm_has_chores(const uct_shm_iface_t *iface)
            ucs_unlikely(!ucs_list_is_empty(&iface->waiting));
 }
 
-/* A message is often answered by one as long. All lines of both can travel at once, while the
- * first is handled. A string copy needs no such help, or on Zen 4 only while it is short. */
-UCS_INLINE void uct_shm_rx_fetch_ahead(const uct_shm_lane_t *lane)
-{
-    size_t size = sizeof(uint64_t) + ((uint32_t)uct_shm_record_peek(lane) >> 8);
-
-    ucs_prefetch_to_write(lane->tx.place);
-    if (size > UCT_SHM_LINE && size < UCT_SHM_LONG_MESSAGE && lane->tx.place != NULL) {
-        for (size_t offset = UCT_SHM_LINE; offset < size; offset += UCT_SHM_LINE) {
-            __builtin_prefetch(lane->rx.place + offset);
-            ucs_prefetch_to_write(lane->tx.place + offset);
-        }
-    } else if (ucs_shared_lines_are_slow() && size < 2 * UCT_SHM_LONG_MESSAGE) {
-        for (size_t offset = UCT_SHM_LINE; offset < size; offset += UCT_SHM_LINE) {
-            ucs_prefetch_to_write(lane->rx.place + offset);
-        }
-    }
-}
-
 /* The rest of a progress call that has handled `count` events. */
 static UCS_NOINLINE unsigned uct_shm_progress_from(uct_shm_iface_t *iface, unsigned first,
                                                    unsigned count)
 {
     for (unsigned i = first; i < iface->num_hot; i++) {
         if (uct_shm_lane_has_record(iface->hot[i])) {
-            count += uct_shm_rx_drain(iface->hot[i]);
+            count += uct_shm_drain(iface->hot[i]);
         }
     }
     return uct_shm_has_chores(iface) ? count + uct_shm_progress_chores(iface) : count;
 }
 
+/* A message is often answered by one as long. All lines of both can travel at once, while the
+ * first is handled. */
 static UCS_NOINLINE unsigned uct_shm_progress_ring(uct_shm_iface_t *iface, unsigned index)
 {
     uct_shm_lane_t *lane = iface->hot[index];
-    const char *answer   = lane->tx.place;
+    size_t size = ucs_min(sizeof(uint64_t) + ((uint32_t)uct_shm_ring_peek(lane) >> 8), 2 * UCS_KIB);
 
-    uct_shm_rx_fetch_ahead(lane);
-    unsigned count = uct_shm_rx_drain(lane);
-    /* A peer that is near has polled the answer's first line back by now. */
-    if (lane->tx.place == answer) {
-        ucs_prefetch_to_write(answer);
+    for (size_t offset = UCT_SHM_LINE; offset < size && lane->tx.place != NULL;
+         offset += UCT_SHM_LINE) {
+        __builtin_prefetch(lane->rx.place + offset);
+        ucs_prefetch_to_write(lane->tx.place + offset);
     }
-    return uct_shm_progress_from(iface, index + 1, count);
+    return uct_shm_progress_from(iface, index + 1, uct_shm_drain(lane));
 }
 
 static UCS_NOINLINE unsigned uct_shm_progress_shuttle(uct_shm_iface_t *iface, uct_shm_lane_t *lane,
@@ -189,33 +329,13 @@ static UCS_NOINLINE unsigned uct_shm_progress_shuttle(uct_shm_iface_t *iface, uc
                : 1;
 }
 
-/* A look at a shuttle that the peer has only just read would take the line back before the answer
- * is in it. So the first poll waits about as long as an answer takes, unless two messages cross. */
-UCS_INLINE bool uct_shm_hold_off(const uct_shm_lane_t *lane)
-{
-    for (unsigned i = 0; i < UCT_SHM_ANSWER_PAUSES; i++) {
-        if (uct_shm_shuttle_has_record(lane->crossing)) {
-            return false;
-        }
-        ucs_cpu_relax();
-    }
-    return true;
-}
-
 /* Only tail calls, so that an idle poll saves no registers. */
 unsigned uct_shm_progress(uct_poller_t *poller)
 {
     uct_shm_iface_t *iface = (uct_shm_iface_t *)poller;
-    uct_shm_lane_t *lane   = iface->asked;
 
-    if (ucs_unlikely(lane != NULL)) {
-        iface->asked = NULL;
-        if (poller->worker->is_spinning && !uct_shm_hold_off(lane)) {
-            return uct_shm_progress_shuttle(iface, lane, lane->crossing);
-        }
-    }
     for (unsigned i = 0; i < iface->num_hot; i++) {
-        lane = iface->hot[i];
+        uct_shm_lane_t *lane = iface->hot[i];
         if (ucs_unlikely(uct_shm_ring_has_record(lane))) {
             return uct_shm_progress_ring(iface, i);
         }
@@ -226,9 +346,5 @@ unsigned uct_shm_progress(uct_poller_t *poller)
             return uct_shm_progress_shuttle(iface, lane, &lane->shuttles[1]);
         }
     }
-    if (uct_shm_has_chores(iface)) {
-        return uct_shm_progress_chores(iface);
-    }
-    iface->idle_polls++;
-    return ucs_unlikely(!ucs_list_is_empty(&iface->warming)) ? uct_shm_tx_warm(iface) : 0;
+    return uct_shm_has_chores(iface) ? uct_shm_progress_chores(iface) : 0;
 }

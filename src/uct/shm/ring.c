@@ -1,143 +1,267 @@
+/* Writing records: into a shuttle if one is at hand, or else into the ring, with a cell if long. */
 #include "ring.h"
 
-/* A ring holds at least three messages, so that both ends can copy at once. */
-#define UCT_SHM_SMALL_MESSAGE (4 * UCS_KIB + 120)
-#define UCT_SHM_LARGE_MESSAGE (8 * UCS_KIB + 120)
+#include "cell.h"
+#include "wake.h"
 
-_Static_assert(UCT_SHM_LARGE_MESSAGE + UCT_SHM_LONG_EXTRA <= UCT_SHM_BLOCK_SIZE,
-               "any fits a block");
+#include <ucs/sys/copy.h>
 
-/* A large ring goes to a lane that stays busy, not to each one of a passing all-to-all. */
-#define UCT_SHM_GROW_AFTER (256 * UCS_KIB)
+/* What an inject's payload has of the first line. */
+#define UCT_SHM_FIRST_LINE (UCT_SHM_SHORT_BODY - sizeof(uint64_t))
 
-#define UCT_SHM_WARM_STEP (4 * UCS_KIB) /* in one progress call, so that no arrival waits long */
+/* A shorter message comes sooner with its word, in the ring, than by a second trip to a cell. */
+#define UCT_SHM_MIN_CELL (2 * UCS_KIB)
 
-static void uct_shm_tx_set_ring(uct_shm_lane_t *lane, char *start, size_t size, uint32_t message)
+/* The last of the ring is kept for records of one line, each of which can name a cell. */
+#define UCT_SHM_SPARE (64 * (size_t)UCT_SHM_LINE)
+
+/* Old payload where the next record will start must not pass for that record. Looking is cheaper
+ * than clearing, which would take the line out of the receiver's cache. */
+UCS_INLINE void uct_shm_ring_defuse(char *next, uint32_t sequence)
 {
-    lane->tx.start          = start;
-    lane->tx.end            = start + size;
-    lane->super.max_message = message;
-    lane->super.max_inject  = message - sizeof(uint64_t);
+    if (ucs_unlikely(__atomic_load_n((uint64_t *)next, __ATOMIC_RELAXED) >> 32 == sequence)) {
+        __atomic_store_n((uint64_t *)next, (uint64_t)~sequence << 32, __ATOMIC_RELAXED);
+    }
 }
 
-void uct_shm_tx_init(uct_shm_lane_t *lane, uct_shm_slot_t *slot)
+static void uct_shm_ring_set_limits(uct_shm_lane_t *lane, uint32_t max_message)
 {
-    uct_shm_tx_set_ring(lane, slot->ring, sizeof(slot->ring), UCT_SHM_SMALL_MESSAGE);
+    lane->super.max_message = max_message;
+    lane->super.max_inject  = max_message - sizeof(uint64_t);
+}
+
+void uct_shm_ring_init(uct_shm_lane_t *lane, uct_shm_slot_t *slot)
+{
     lane->tx.slot     = slot;
     lane->tx.place    = slot->ring;
-    lane->tx.limit    = lane->tx.end - UCT_SHM_LINE;
+    lane->tx.limit    = uct_shm_ring_end(slot) - UCT_SHM_LINE;
     lane->tx.sequence = 1;
-    slot->consumed    = (uint32_t)(slot->ring - (char *)lane->peer->inbox);
-    uct_shm_tx_defuse(slot->ring, lane->tx.sequence);
+    uct_shm_ring_defuse(slot->ring, lane->tx.sequence);
+    uct_shm_ring_set_limits(lane, UCT_SHM_CELL_MESSAGE);
+    if (lane->tx.refused_at != NULL) {
+        uct_shm_lane_wait(lane);
+    }
 }
 
-bool uct_shm_tx_notify(uct_shm_lane_t *lane)
+/* Returns the word for a record, after which the receiver will look at `place`. */
+UCS_INLINE uint64_t uct_shm_ring_number(uct_shm_lane_t *lane, uint8_t id, size_t length)
 {
-    uct_shm_inbox_t *inbox = lane->peer->inbox;
+    uint64_t word = (uint64_t)lane->tx.sequence << 32 | length << 8 | id;
 
+    uct_shm_ring_defuse(lane->tx.place, ++lane->tx.sequence);
+    return word;
+}
+
+UCS_INLINE void uct_shm_ring_publish(uct_shm_lane_t *lane, uint8_t id, size_t length, char *next)
+{
+    char *record = lane->tx.place;
+
+    lane->tx.place = next;
+    __atomic_store_n((uint64_t *)record, uct_shm_ring_number(lane, id, length), __ATOMIC_RELEASE);
+}
+
+static UCS_NOINLINE bool uct_shm_ring_notify(uct_shm_lane_t *lane)
+{
     if (__atomic_load_n(&lane->tx.slot->notify, __ATOMIC_RELAXED) & UCT_SHM_NOTIFY_BELL) {
-        uct_shm_inbox_ring_bell(inbox, (unsigned)(lane->tx.slot - inbox->slots));
+        uct_shm_inbox_ring_bell(lane->peer, lane->tx.index);
     }
     uct_shm_wake_peer(lane);
     return true;
 }
 
-static char *uct_shm_tx_reader(const uct_shm_lane_t *lane)
+/* No fence stands between the record and the look at `notify`. The receiver makes up for that: it
+ * goes on polling for a while after it has asked for the bell. */
+UCS_INLINE bool uct_shm_ring_tell(uct_shm_lane_t *lane)
 {
-    char *reader =
-        (char *)lane->peer->inbox + __atomic_load_n(&lane->tx.slot->consumed, __ATOMIC_ACQUIRE);
-
-    /* Outside the ring, it has yet to follow us from the small one. */
-    return reader < lane->tx.start || reader >= lane->tx.end ? lane->tx.start : reader;
+    __atomic_signal_fence(__ATOMIC_SEQ_CST);
+    return ucs_likely(__atomic_load_n(&lane->tx.slot->notify, __ATOMIC_RELAXED) == 0) ||
+           uct_shm_ring_notify(lane);
 }
 
-static void uct_shm_tx_jump(uct_shm_lane_t *lane)
+UCS_INLINE bool uct_shm_ring_commit(uct_shm_lane_t *lane, uint8_t id, size_t length)
 {
-    size_t line = (size_t)(lane->tx.start - (char *)lane->peer->inbox) / UCT_SHM_LINE;
-
-    uct_shm_tx_publish(lane, UCT_SHM_RECORD_JUMP, line, lane->tx.start);
+    uct_shm_ring_publish(lane, id, length, lane->tx.place + uct_shm_record_size(length));
+    return uct_shm_ring_tell(lane);
 }
 
-static void uct_shm_tx_grow(uct_shm_lane_t *lane)
+/* Sends lane->held[0] off, with its body in place. */
+UCS_INLINE bool uct_shm_shuttle_publish(uct_shm_lane_t *lane, uint8_t id, size_t length)
 {
-    int index = uct_shm_inbox_claim_large(lane->peer->inbox);
+    uct_shm_shuttle_t *shuttle = lane->held[0];
 
-    lane->tx.carried = lane->tx.idle_at = 0;
-    if (index >= 0) {
-        lane->tx.slot->large_ring = (uint8_t)(index + 1);
-        uct_shm_tx_set_ring(lane, lane->peer->inbox->large[index], UCT_SHM_LARGE_SIZE,
-                            UCT_SHM_LARGE_MESSAGE);
-        uct_shm_tx_jump(lane);
-        uct_shm_blocks_make(lane, (unsigned)index);
-    }
+    shuttle->word = uct_shm_ring_number(lane, id, length) | (~shuttle->word & UCT_SHM_SHUTTLE_FLIP);
+    __atomic_store_n(shuttle->line, shuttle->word, __ATOMIC_RELEASE);
+    lane->held[0] = lane->held[1];
+    lane->held[1] = NULL;
+    return uct_shm_ring_tell(lane);
 }
 
-bool uct_shm_tx_make_room(uct_shm_lane_t *lane, size_t size)
+/* Pairs with the release at the end of uct_shm_drain. */
+static char *uct_shm_ring_reader(const uct_shm_lane_t *lane)
 {
-    if (lane->failure != UCS_OK) {
+    uct_shm_slot_t *slot = lane->tx.slot;
+
+    return slot->ring +
+           ucs_min(__atomic_load_n(&slot->consumed, __ATOMIC_ACQUIRE), sizeof(slot->ring));
+}
+
+/* Makes `size` bytes fit between `place` and `limit`, if the receiver has left that much. */
+static UCS_NOINLINE bool uct_shm_ring_make_room(uct_shm_lane_t *lane, size_t size)
+{
+    if (lane->failure != UCS_OK || lane->tx.slot == NULL) {
         return false;
     }
-    lane->tx.cramped |= size > UCT_SHM_MIN_BLOCK;
-    if (lane->tx.carried >= UCT_SHM_GROW_AFTER && lane->tx.cramped && !uct_shm_tx_is_large(lane)) {
-        uct_shm_tx_grow(lane);
-    }
-    char *reader   = uct_shm_tx_reader(lane);
-    lane->tx.limit = (reader > lane->tx.place ? reader : lane->tx.end) - UCT_SHM_LINE;
+    char *start = lane->tx.slot->ring, *reader = uct_shm_ring_reader(lane);
+    lane->tx.limit =
+        (reader > lane->tx.place ? reader : uct_shm_ring_end(lane->tx.slot)) - UCT_SHM_LINE;
     if (lane->tx.place + size <= lane->tx.limit) {
         return true;
     }
-    if (reader > lane->tx.place || lane->tx.start + size + UCT_SHM_LINE > reader) {
-        lane->tx.cramped = true;
+    if (reader > lane->tx.place || start + size + UCT_SHM_LINE > reader) {
         return false;
     }
-    lane->tx.carried += (size_t)(lane->tx.place - lane->tx.start);
     lane->tx.limit = reader - UCT_SHM_LINE;
-    uct_shm_tx_jump(lane);
-    return true;
+    uct_shm_ring_publish(lane, UCT_SHM_RECORD_WRAP, 0, start);
+    return uct_shm_ring_tell(lane);
+}
+
+UCS_INLINE bool uct_shm_ring_reserve(uct_shm_lane_t *lane, size_t length)
+{
+    size_t size = uct_shm_record_size(length);
+
+    return ucs_likely((uintptr_t)lane->tx.place + size <= (uintptr_t)lane->tx.limit) ||
+           uct_shm_ring_make_room(lane, size);
 }
 
 /* Waits for a good part of the ring, or the two ends would fight over each line. */
-bool uct_shm_tx_has_room(const uct_shm_lane_t *lane)
+bool uct_shm_ring_has_room(const uct_shm_lane_t *lane)
 {
-    const char *reader = uct_shm_tx_reader(lane);
-    ptrdiff_t wanted   = ucs_max(lane->tx.wanted, (lane->tx.end - lane->tx.start) / 8);
+    const char *reader = uct_shm_ring_reader(lane);
+    ptrdiff_t size     = sizeof(lane->tx.slot->ring);
+    ptrdiff_t unread   = (lane->tx.place - reader + size) % size;
 
-    if (reader > lane->tx.place) {
-        return reader - lane->tx.place > wanted;
+    return unread == 0 || (reader != lane->tx.refused_at && unread < size - size / 8);
+}
+
+/* The receiver polls the first line, so that one is written last and in one go. */
+static bool uct_shm_write_in_ring(uct_shm_lane_t *lane, const uct_message_t *message)
+{
+    char *body    = lane->tx.place + sizeof(uint64_t);
+    size_t length = message->header_length + message->length;
+    size_t first  = UCT_SHM_SHORT_BODY - message->header_length;
+
+    if (message->pack != NULL || length <= UCT_SHM_SHORT_BODY ||
+        message->header_length > UCT_SHM_SHORT_BODY) {
+        return uct_shm_ring_commit(lane, message->id, uct_message_write(message, body));
     }
-    return lane->tx.end - lane->tx.place > wanted || reader - lane->tx.start > wanted;
+    ucs_copy(body + UCT_SHM_SHORT_BODY, (const char *)message->payload + first,
+             message->length - first);
+    ucs_copy_short(body + message->header_length, message->payload, first);
+    ucs_copy_short(body, message->header, message->header_length);
+    return uct_shm_ring_commit(lane, message->id, length);
 }
 
-bool uct_shm_tx_is_drained(const uct_shm_lane_t *lane)
+static bool uct_shm_write_in_cell(uct_shm_lane_t *lane, const uct_message_t *message,
+                                  bool may_use_reserve)
 {
-    return uct_shm_tx_reader(lane) == lane->tx.place;
-}
+    uct_shm_cell_t cell;
 
-bool uct_shm_tx_enlarge(uct_shm_lane_t *lane)
-{
-    lane->tx.carried = UCT_SHM_GROW_AFTER;
-    lane->tx.cramped = true;
-    uct_shm_tx_make_room(lane, 0);
-    return uct_shm_tx_is_large(lane);
-}
-
-/* Much of a burst's time is its sender's wait for lines that the receiver still shares. So
- * an idle worker takes back as many as its last burst needed. The nearest come last, since the
- * receiver's CPU reads ahead into them, and the very first is left to the receiver, which polls it.
- */
-unsigned uct_shm_tx_warm(uct_shm_iface_t *iface)
-{
-    uct_shm_lane_t *lane = ucs_list_first(&iface->warming, uct_shm_lane_t, tx.warm_link);
-    size_t room  = lane->tx.limit > lane->tx.place ? (size_t)(lane->tx.limit - lane->tx.place) : 0;
-    size_t burst = uct_shm_tx_position(lane) - lane->tx.idle_at;
-    size_t end   = ucs_min(burst != 0 ? burst : lane->tx.cold, room);
-    size_t from  = ucs_max(end - ucs_min(end, UCT_SHM_WARM_STEP), UCT_SHM_LINE);
-
-    uct_shm_take_lines(lane->tx.place + from, end - ucs_min(end, from));
-    lane->tx.idle_at += burst;
-    lane->tx.cold = from;
-    if (from == UCT_SHM_LINE) {
-        ucs_list_del_init(&lane->tx.warm_link);
+    if ((lane->held[0] == NULL && !uct_shm_ring_reserve(lane, sizeof(cell))) ||
+        !uct_shm_cell_fill(lane, message, may_use_reserve, &cell)) {
+        return false;
     }
-    return 0;
+    uct_shm_ring_set_limits(lane, UCT_SHM_CELL_MESSAGE);
+    if (lane->held[0] != NULL) {
+        memcpy(lane->held[0]->line + 1, &cell, sizeof(cell));
+        return uct_shm_shuttle_publish(lane, UCT_SHM_RECORD_CELL, sizeof(cell));
+    }
+    memcpy(lane->tx.place + sizeof(uint64_t), &cell, sizeof(cell));
+    return uct_shm_ring_commit(lane, UCT_SHM_RECORD_CELL, sizeof(cell));
+}
+
+static bool uct_shm_write(uct_shm_lane_t *lane, const uct_message_t *message, bool is_spare)
+{
+    size_t length = message->header_length + message->length;
+
+    if (length <= UCT_SHM_SHORT_BODY && lane->held[0] != NULL) {
+        return uct_shm_shuttle_publish(lane, message->id,
+                                       uct_message_write(message, lane->held[0]->line + 1));
+    }
+    if (length < UCT_SHM_MIN_CELL &&
+        uct_shm_ring_reserve(lane, length + (length > UCT_SHM_SHORT_BODY ? UCT_SHM_SPARE : 0))) {
+        return uct_shm_write_in_ring(lane, message);
+    }
+    return length > UCT_SHM_SHORT_BODY &&
+           (uct_shm_write_in_cell(lane, message, !is_spare) ||
+            (!is_spare && length <= UCT_SHM_RING_MESSAGE && uct_shm_ring_reserve(lane, length) &&
+             uct_shm_write_in_ring(lane, message)));
+}
+
+bool uct_shm_send_spare(uct_shm_lane_t *lane, const uct_message_t *message)
+{
+    return uct_shm_ring_reserve(lane, UCT_SHM_SPARE) && uct_shm_write(lane, message, true);
+}
+
+ucs_status_t uct_shm_send(uct_lane_t *base, const uct_message_t *message, uct_completion_t *comp)
+{
+    uct_shm_lane_t *lane = (uct_shm_lane_t *)base;
+
+    if (ucs_likely(uct_shm_write(lane, message, false))) {
+        return UCS_OK;
+    }
+    if (lane->tx.slot == NULL || lane->failure != UCS_OK) {
+        lane->tx.refused_at = "";
+        return UCS_ERR_NO_RESOURCE;
+    }
+    /* If others hold every cell, the ring alone must do: a sender waits only for its own records.
+     */
+    lane->tx.refused_at = uct_shm_ring_reader(lane);
+    if (lane->tx.refused_at == lane->tx.place) {
+        uct_shm_ring_set_limits(lane, UCT_SHM_RING_MESSAGE);
+    }
+    uct_shm_lane_wait(lane);
+    return UCS_ERR_NO_RESOURCE;
+}
+
+static UCS_NOINLINE bool uct_shm_inject_long(uct_shm_lane_t *lane, uint8_t id, uint64_t header,
+                                             const char *payload, size_t length)
+{
+    return uct_shm_write(lane, &(uct_message_t){id, 0, sizeof(header), &header, payload, length},
+                         false);
+}
+
+static UCS_NOINLINE bool uct_shm_inject_shuttle(uct_shm_lane_t *lane, uint8_t id, uint64_t header,
+                                                const void *payload, size_t length)
+{
+    uint64_t *record = lane->held[0]->line;
+
+    ucs_copy_short(record + 2, payload, length);
+    record[1] = header;
+    return uct_shm_shuttle_publish(lane, id, sizeof(header) + length);
+}
+
+bool uct_shm_inject(uct_lane_t *base, uint8_t id, uint64_t header, const void *payload,
+                    size_t length)
+{
+    uct_shm_lane_t *lane = (uct_shm_lane_t *)base;
+    uint64_t *record     = (uint64_t *)lane->tx.place;
+
+    if (ucs_unlikely(length > UCT_SHM_FIRST_LINE)) {
+        return uct_shm_inject_long(lane, id, header, payload, length);
+    }
+    if (ucs_unlikely(lane->held[0] != NULL)) {
+        return uct_shm_inject_shuttle(lane, id, header, payload, length);
+    }
+    if (ucs_unlikely(lane->tx.place >= lane->tx.limit)) {
+        return uct_shm_inject_long(lane, id, header, payload, length);
+    }
+    /* With no shuttle at hand, this is one of a burst. The lane is read before the record is
+     * written, which for all that the compiler knows might change it. */
+    lane->tx.place = (char *)record + UCT_SHM_LINE;
+    uint64_t word  = uct_shm_ring_number(lane, id, sizeof(header) + length);
+    ucs_prefetch_to_write((char *)record + 2 * (size_t)UCT_SHM_LINE);
+    record[1] = header;
+    ucs_copy_short(record + 2, payload, length);
+    __atomic_store_n(record, word, __ATOMIC_RELEASE);
+    return uct_shm_ring_tell(lane);
 }

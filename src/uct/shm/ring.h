@@ -1,87 +1,87 @@
-/* The writing end of a ring: its room, and the words that publish its records. */
+/* A lane's records, and the two places where they travel.
+ *
+ * A record is a word, {sequence:32, length:24, id:8}, and then `length` bytes. Most go in the
+ * sender's ring, each from the start of a cache line.
+ *
+ * A shuttle is a line that the two ends take turns to write: whoever has read a record there may
+ * write the next. A line of a ring must travel to its writer and then to its reader. Here the
+ * question has already brought the line to the writer of the answer. A lane has two, so that both
+ * ends can send at once. Their records are numbered among the ring's. */
 #ifndef UCT_SHM_RING_H_
 #define UCT_SHM_RING_H_
 
-#include "shm.h"
+#include "lane.h"
 
-#include <ucs/sys/copy.h>
+#define UCT_SHM_SHORT_BODY   (UCT_SHM_LINE - sizeof(uint64_t)) /* of a record of one line */
+#define UCT_SHM_RING_MESSAGE (4 * UCS_KIB + 120)
+#define UCT_SHM_CELL_MESSAGE (16 * UCS_KIB + 120)
 
-/* Makes `size` bytes fit between `place` and `limit`, if the receiver has left that much. */
-bool uct_shm_tx_make_room(uct_shm_lane_t *lane, size_t size);
+/* In a shuttle's word, above any length. Each record flips it, so none equals the one before. */
+#define UCT_SHM_SHUTTLE_FLIP UCS_BIT(31)
 
-bool uct_shm_tx_notify(uct_shm_lane_t *lane); /* returns true */
+/* Record ids beyond those of messages. */
+enum {
+    UCT_SHM_RECORD_WRAP = UCT_MESSAGE_IDS, /* go on at the start of the ring */
+    UCT_SHM_RECORD_CELL,                   /* uct_shm_cell_t */
+    UCT_SHM_RECORD_ERRAND,                 /* uct_shm_errand_t, and the data of a put */
+    UCT_SHM_RECORD_ANSWER                  /* uct_shm_answer_t, and the data of a get */
+};
 
-UCS_INLINE bool uct_shm_tx_fits(const uct_shm_lane_t *lane, size_t length)
+UCS_INLINE size_t uct_shm_record_size(size_t length)
 {
-    return (uintptr_t)lane->tx.place + uct_shm_record_size(length) <= (uintptr_t)lane->tx.limit;
+    return ucs_align_up(sizeof(uint64_t) + length, UCT_SHM_LINE);
 }
 
-UCS_INLINE bool uct_shm_tx_reserve(uct_shm_lane_t *lane, size_t length)
+UCS_INLINE char *uct_shm_ring_end(uct_shm_slot_t *slot)
 {
-    return ucs_likely(uct_shm_tx_fits(lane, length)) ||
-           uct_shm_tx_make_room(lane, uct_shm_record_size(length));
+    return slot->ring + sizeof(slot->ring);
 }
 
-UCS_INLINE bool uct_shm_tx_is_large(const uct_shm_lane_t *lane)
+/* These acquire what uct_shm_ring_publish and uct_shm_shuttle_publish release. */
+UCS_INLINE uint64_t uct_shm_ring_peek(const uct_shm_lane_t *lane)
 {
-    return lane->tx.start != lane->tx.slot->ring;
+    return __atomic_load_n((uint64_t *)lane->rx.place, __ATOMIC_ACQUIRE);
 }
 
-/* Old payload where the next record will start must not pass for that record. Looking is cheaper
- * than clearing, which would take the line out of the receiver's cache. */
-UCS_INLINE void uct_shm_tx_defuse(char *next, uint32_t sequence)
+UCS_INLINE bool uct_shm_shuttle_has_record(const uct_shm_shuttle_t *shuttle)
 {
-    if (ucs_unlikely(__atomic_load_n((uint64_t *)next, __ATOMIC_RELAXED) >> 32 == sequence)) {
-        __atomic_store_n((uint64_t *)next, (uint64_t)~sequence << 32, __ATOMIC_RELAXED);
+    return __atomic_load_n(shuttle->line, __ATOMIC_ACQUIRE) != shuttle->word;
+}
+
+UCS_INLINE bool uct_shm_ring_has_record(const uct_shm_lane_t *lane)
+{
+    return uct_shm_ring_peek(lane) >> 32 == lane->rx.sequence;
+}
+
+UCS_INLINE bool uct_shm_lane_has_record(const uct_shm_lane_t *lane)
+{
+    return uct_shm_ring_has_record(lane) || uct_shm_shuttle_has_record(&lane->shuttles[0]) ||
+           uct_shm_shuttle_has_record(&lane->shuttles[1]);
+}
+
+UCS_INLINE bool uct_shm_lane_has_unread(const uct_shm_lane_t *lane)
+{
+    return lane->rx.slot != NULL && !lane->stopped && uct_shm_lane_has_record(lane);
+}
+
+UCS_INLINE void uct_shm_shuttle_keep(uct_shm_lane_t *lane, uct_shm_shuttle_t *shuttle)
+{
+    if (ucs_likely(lane->keeps_shuttles)) {
+        lane->held[1] = lane->held[0];
+        lane->held[0] = shuttle;
     }
 }
 
-/* Returns the word for a record, after which the receiver will look at `place`. */
-UCS_INLINE uint64_t uct_shm_tx_number(uct_shm_lane_t *lane, uint8_t id, size_t length)
-{
-    uint64_t word = (uint64_t)lane->tx.sequence << 32 | length << 8 | id;
+void uct_shm_ring_init(uct_shm_lane_t *lane, uct_shm_slot_t *slot);
 
-    uct_shm_tx_defuse(lane->tx.place, ++lane->tx.sequence);
-    return word;
-}
+/* Whether a send that was refused is worth another try. */
+bool uct_shm_ring_has_room(const uct_shm_lane_t *lane);
 
-UCS_INLINE void uct_shm_tx_publish(uct_shm_lane_t *lane, uint8_t id, size_t length, char *next)
-{
-    char *record = lane->tx.place;
+bool uct_shm_inject(uct_lane_t *base, uint8_t id, uint64_t header, const void *payload,
+                    size_t length);
+ucs_status_t uct_shm_send(uct_lane_t *base, const uct_message_t *message, uct_completion_t *comp);
 
-    lane->tx.place = next;
-    __atomic_store_n((uint64_t *)record, uct_shm_tx_number(lane, id, length), __ATOMIC_RELEASE);
-}
-
-/* No fence stands between the record and the look at `notify`. The receiver makes up for that: it
- * goes on polling for a while after it has asked for the bell. */
-UCS_INLINE bool uct_shm_tx_tell(uct_shm_lane_t *lane)
-{
-    __atomic_signal_fence(__ATOMIC_SEQ_CST);
-    return ucs_likely(__atomic_load_n(&lane->tx.slot->notify, __ATOMIC_RELAXED) == 0) ||
-           uct_shm_tx_notify(lane);
-}
-
-UCS_INLINE bool uct_shm_tx_commit(uct_shm_lane_t *lane, uint8_t id, size_t length)
-{
-    uct_shm_tx_publish(lane, id, length, lane->tx.place + uct_shm_record_size(length));
-    return uct_shm_tx_tell(lane);
-}
-
-/* Counts the bytes of all records in this ring. */
-UCS_INLINE uint64_t uct_shm_tx_position(const uct_shm_lane_t *lane)
-{
-    return lane->tx.carried + (size_t)(lane->tx.place - lane->tx.start);
-}
-
-/* On its first lap, a ring's lines are in nobody's cache, and its pages may never be needed. */
-UCS_INLINE void uct_shm_tx_note_burst(uct_shm_lane_t *lane, size_t size)
-{
-    if (ucs_unlikely(ucs_list_is_empty(&lane->tx.warm_link)) && !ucs_copy_waits_for_lines() &&
-        lane->tx.carried != 0) {
-        lane->tx.idle_at = uct_shm_tx_position(lane) - size;
-        ucs_list_add_tail(&uct_shm_lane_iface(lane)->warming, &lane->tx.warm_link);
-    }
-}
+/* Sends a record of the transport's own, but only if room for a whole eager message remains. */
+bool uct_shm_send_spare(uct_shm_lane_t *lane, const uct_message_t *message);
 
 #endif

@@ -1,16 +1,20 @@
 /* The transport's domain and iface. */
-#include "shm.h"
+#include "file.h"
+#include "progress.h"
+#include "region.h"
+#include "ring.h"
+#include "tracer.h"
+#include "transfer.h"
+#include "wake.h"
 
 #include <ucs/debug/log.h>
 #include <ucs/host/sys.h>
-#include <ucs/sys/copy.h>
 #include <ucs/sys/lock.h>
 
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <sys/prctl.h>
 #include <unistd.h>
 
 #define UCT_SHM_OPTIONS(X) \
@@ -18,8 +22,12 @@
       "For containers on one host that share only a directory, best a tmpfs: keep the posix " \
       "transport's memory in files there. With /dev/shm no file is made.") \
     X(flag, allow_ptrace, "LANEWAY_ALLOW_PTRACE", "y", \
-      "Under Yama's ptrace_scope 1, let this user's other processes read this one, as " \
-      "cross-memory copies need.")
+      "Under Yama's ptrace_scope 1, let this process's peers read it, as cross-memory " \
+      "copies need: those of its job, or all of this user's once it has packed a key or met " \
+      "an unrelated peer.")
+
+/* Below this, a round trip and a system call cost more than a second copy. */
+#define UCT_SHM_RNDV_THRESHOLD (32 * UCS_KIB)
 
 UCS_OPTIONS_DECLARE(uct_shm, UCT_SHM_OPTIONS);
 UCS_OPTIONS_DEFINE(uct_shm, UCT_SHM_OPTIONS);
@@ -28,8 +36,8 @@ _Static_assert(sizeof(uct_shm_name_t) == sizeof(uct_shared_key_t), "a key is a s
 
 extern const uct_transport_t uct_shm_transport;
 
-static ucs_status_t uct_shm_domain_open(uct_shm_kind_t kind, bool allows_cma, bool is_last,
-                                        uct_domain_list_t *list)
+static ucs_status_t uct_shm_domain_open(uct_shm_kind_t kind, bool allows_cma, bool allows_ptrace,
+                                        bool is_last, uct_domain_list_t *list)
 {
     uct_shm_domain_t *domain = calloc(1, sizeof(*domain));
 
@@ -46,8 +54,11 @@ static ucs_status_t uct_shm_domain_open(uct_shm_kind_t kind, bool allows_cma, bo
     domain->allows_cma          = allows_cma;
     domain->ipc_namespace       = ucs_namespace_id(UCS_NAMESPACE_IPC);
     domain->pid_namespace       = ucs_namespace_id(UCS_NAMESPACE_PID);
-    pthread_mutex_init(&domain->ifaces_lock, NULL);
-    ucs_list_init(&domain->ifaces);
+    domain->allows_ptrace       = allows_cma && allows_ptrace;
+    domain->pid                 = getpid();
+    pthread_mutex_init(&domain->lock, NULL);
+    ucs_list_init(&domain->entrances);
+    uct_shm_tracer_hold();
     return uct_domain_append(list, &domain->super);
 }
 
@@ -65,101 +76,114 @@ static ucs_status_t uct_shm_domains_open(uct_selection_t *selection, const ucs_c
         !uct_selection_has_device(selection, UCT_DEVICE_SHM, "memory")) {
         return status;
     }
-    if (cma && options.allow_ptrace) {
-        prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY, 0, 0, 0); /* fails without Yama */
-    }
     if (sysv) {
-        status = uct_shm_domain_open(UCT_SHM_SYSV, cma, !posix, list);
+        status = uct_shm_domain_open(UCT_SHM_SYSV, cma, options.allow_ptrace, !posix, list);
     }
     if (!posix || status != UCS_OK) {
         return status;
     }
     bool is_named =
         strcmp(options.directory, "/dev/shm") != 0 && uct_shm_file_use_directory(options.directory);
-    return uct_shm_domain_open(is_named ? UCT_SHM_FILE : UCT_SHM_MEMFD, cma, true, list);
+    return uct_shm_domain_open(is_named ? UCT_SHM_FILE : UCT_SHM_MEMFD, cma, options.allow_ptrace,
+                               true, list);
 }
 
 static void uct_shm_domain_close(uct_domain_t *domain)
 {
+    uct_shm_regions_withdraw((uct_shm_domain_t *)domain, true);
+    uct_shm_tracer_release();
     free(domain);
 }
 
-/* Peers keep an inbox in being, so a second segment, which only we map, shows that we live. */
-static void uct_shm_iface_create_sysv(uct_shm_iface_t *iface, uct_shm_name_t *life)
+/* Peers and forked children keep an inbox in being, so a second segment, which only this process
+ * maps, shows that it lives. A memfd is known by its descriptor, which does the same. */
+static bool uct_shm_iface_create_segments(uct_shm_iface_t *iface, uct_shm_kind_t kind)
 {
-    iface->life = uct_shm_segment_create(UCT_SHM_SYSV, NULL, ucs_page_size(), life);
-    if (iface->life != NULL) {
-        madvise(iface->life, ucs_page_size(), MADV_DONTFORK);
-        iface->mapping =
-            uct_shm_inbox_create(UCT_SHM_SYSV, iface->super.worker->id, &iface->address.inbox);
+    if (kind != UCT_SHM_MEMFD) {
+        iface->life_page = uct_shm_segment_create(kind, NULL, ucs_page_size(), &iface->life);
+        if (iface->life_page == NULL) {
+            return false;
+        }
+        madvise(iface->life_page, ucs_page_size(), MADV_DONTFORK);
     }
+    iface->view = uct_shm_inbox_create(kind, iface->super.worker->id, &iface->address.inbox);
+    if (kind == UCT_SHM_MEMFD) {
+        iface->life = iface->address.inbox;
+    }
+    return iface->view != NULL;
 }
 
 static ucs_status_t uct_shm_iface_create_inbox(uct_shm_iface_t *iface)
 {
     const uct_shm_domain_t *domain = uct_shm_iface_domain(iface);
     const uct_worker_t *worker     = iface->super.worker;
-    uct_shm_name_t life;
 
-    if (domain->kind == UCT_SHM_SYSV) {
-        uct_shm_iface_create_sysv(iface, &life);
-    } else {
-        iface->mapping = uct_shm_inbox_create(domain->kind, worker->id, &iface->address.inbox);
-        life           = iface->address.inbox;
-    }
-    if (iface->mapping == NULL && domain->kind == UCT_SHM_FILE) {
-        ucs_warn_once("UCX_POSIX_DIR is left unused, since no file can be made there: %s",
-                      strerror(errno));
-    } else if (iface->mapping == NULL && domain->is_last && !iface->is_standby) {
-        ucs_warn_once("shared memory is left out, since %zu MiB of it cannot be mapped (%s): see "
-                      "ulimit -n, ulimit -v and kernel.shmmni",
-                      sizeof(uct_shm_inbox_t) / UCS_MIB, strerror(errno));
-    }
-    if (iface->mapping == NULL) {
+    if (!uct_shm_iface_create_segments(iface, domain->kind)) {
+        if (domain->kind == UCT_SHM_FILE) {
+            ucs_warn_once("UCX_POSIX_DIR is left unused, since no file can be made there: %s",
+                          strerror(errno));
+        } else if (domain->is_last && !iface->is_standby) {
+            ucs_warn_once("shared memory is left out, since %zu MiB of it cannot be mapped (%s): "
+                          "see ulimit -n, -v, -f and -l, and kernel.shmmni",
+                          UCT_SHM_INBOX_SIZE / UCS_MIB, strerror(errno));
+        }
         return UCS_ERR_NO_DEVICE;
     }
-    uct_shm_inbox_t *inbox = iface->inbox = iface->mapping->inbox;
-    ucs_numa_prefer(inbox, sizeof(*inbox), -1);
-    inbox->worker_id     = worker->id;
-    inbox->secret        = worker->secret;
-    inbox->domain_id     = domain->super.id;
-    inbox->id_address    = (uintptr_t)&worker->id;
-    inbox->life          = life;
-    inbox->pid           = (uint32_t)getpid();
-    inbox->pid_namespace = domain->pid_namespace;
-    inbox->allows_cma    = domain->allows_cma;
-    uct_shm_regions_publish(iface);
-    return UCS_OK;
+    uct_shm_inbox_t *inbox = iface->inbox = iface->view->base;
+    inbox->worker_id                      = worker->id;
+    inbox->secret                         = worker->secret;
+    inbox->domain_id                      = domain->super.id;
+    inbox->id_address                     = (uintptr_t)&worker->id;
+    inbox->life                           = iface->life.id;
+    inbox->kind                           = domain->kind;
+    inbox->pid                            = (uint32_t)getpid();
+    inbox->pid_namespace                  = domain->pid_namespace;
+    inbox->allows_cma                     = domain->allows_cma;
+    return uct_shm_regions_publish(iface);
 }
 
-static void uct_shm_iface_close(uct_iface_t *base)
+static void uct_shm_iface_close_lanes(uct_shm_iface_t *iface, bool is_ours)
 {
-    uct_shm_iface_t *iface = (uct_shm_iface_t *)base;
-
     ucs_list_for_each(uct_shm_lane_t, lane, &iface->lanes, link) {
-        if (!lane->closing) {
+        if (is_ours && !lane->closing) {
             uct_shm_lane_close(&lane->super);
         }
         /* No time limit would be safe: a writer that is stopped may resume. */
-        for (unsigned spins = 0; uct_shm_lane_is_in_use(lane); ucs_spin_wait(&spins)) {
-            lane->peer_dead = !uct_shm_inbox_is_alive(lane->peer, ucs_time_now() - UCS_MSEC);
+        for (unsigned spins = 0; is_ours && uct_shm_lane_is_in_use(lane); ucs_spin_wait(&spins)) {
+            lane->peer_dead = !uct_shm_inbox_is_alive(lane->head_view, ucs_time_now() - UCS_MSEC);
         }
-        uct_shm_lane_free(lane);
+        uct_shm_transfers_free(lane);
+        uct_shm_lane_free(lane, false);
     }
-    if (iface->mapping != NULL) {
-        uct_shm_regions_withdraw(iface);
+}
+
+/* A forked child only unmaps and closes its copies. */
+static void uct_shm_iface_close(uct_iface_t *base)
+{
+    uct_shm_iface_t *iface = (uct_shm_iface_t *)base;
+    bool is_ours           = iface->inbox == NULL || iface->inbox->pid == (uint32_t)getpid();
+
+    uct_shm_iface_close_lanes(iface, is_ours);
+    if (iface->view != NULL && is_ours) {
         __atomic_store_n(&iface->inbox->closed, 1, __ATOMIC_SEQ_CST);
-        uct_shm_segment_withdraw(&iface->address.inbox);
-        uct_shm_inbox_detach(iface->mapping);
+        uct_shm_regions_withdraw(uct_shm_iface_domain(iface), false);
     }
-    if (iface->life != NULL) {
-        munmap(iface->life, ucs_page_size());
+    if (iface->view != NULL && (is_ours || iface->address.inbox.kind == UCT_SHM_MEMFD)) {
+        uct_shm_segment_withdraw(&iface->address.inbox);
+    }
+    uct_shm_view_close(&iface->view);
+    if (iface->life_page != NULL && is_ours) {
+        uct_shm_segment_withdraw(&iface->life);
+        munmap(iface->life_page, ucs_page_size());
     }
     if (iface->wake_fd >= 0) {
-        uct_worker_unwatch_fd(base->worker, iface->wake_fd);
+        if (is_ours) {
+            uct_worker_unwatch_fd(base->worker, iface->wake_fd);
+        }
         close(iface->wake_fd);
     }
     ucs_hash_cleanup(&iface->unjoined);
+    ucs_idtable_cleanup(&iface->loans);
     free(iface->known_regions);
     free(iface->readers);
     free(iface);
@@ -186,12 +210,11 @@ static ucs_status_t uct_shm_iface_open(uct_domain_t *domain, uct_worker_t *worke
     iface->is_standby = uct_shm_worker_has_iface(worker);
     uct_iface_init(&iface->super, domain, worker, index);
     ucs_list_init(&iface->waiting);
-    ucs_list_init(&iface->warming);
     ucs_list_init(&iface->lanes);
     ucs_hash_init(&iface->unjoined);
     iface->wake_fd               = -1;
     iface->next_check            = worker->now + UCS_MSEC;
-    iface->next_full_check       = worker->now + UCS_SEC;
+    iface->next_sweep            = worker->now + UCS_SEC;
     iface->address.version       = UCT_SHM_VERSION;
     iface->address.sleeps        = worker->wakeup;
     iface->address.user          = geteuid();
@@ -207,27 +230,16 @@ static ucs_status_t uct_shm_iface_open(uct_domain_t *domain, uct_worker_t *worke
     }
     memcpy(iface->super.address, &iface->address, sizeof(iface->address));
     iface->super.address_length = sizeof(iface->address);
-    /* Where lines cross slowly, one copy by the kernel is no slower than two of ours as soon as a
-     * message takes several records. Elsewhere, or if that copy starts slowly, it needs the help
-     * of both cores. */
-    bool gets_early              = ucs_copy_waits_for_lines() && !ucs_kernel_copy_starts_slowly();
-    iface->super.rndv_threshold  = gets_early ? UCT_SHM_MIN_GET : UCT_SHM_MIN_JOB;
-    iface->super.max_eager_limit = ucs_copy_waits_for_lines() ? 0 : UCT_SHM_LARGE_SIZE;
-    iface->super.rma_threshold   = 16 * UCS_KIB;
-    iface->super.latency         = 100e-9;
-    iface->super.bandwidth       = 10e9;
-    if (iface->is_standby) {
-        uct_poller_schedule(&iface->super.poller, 0);
-    } else {
+    iface->super.rndv_threshold = UCT_SHM_RNDV_THRESHOLD;
+    iface->super.visits         = &iface->inbox->claims_end;
+    iface->super.latency        = 100e-9;
+    iface->super.bandwidth      = 10e9;
+    uct_poller_schedule(&iface->super.poller, iface->is_standby ? 0 : iface->next_sweep);
+    if (!iface->is_standby) {
         uct_poller_activate(&iface->super.poller);
     }
     *iface_p = &iface->super;
     return UCS_OK;
-}
-
-static bool uct_shm_domain_can_name(const uct_shm_domain_t *domain, const uct_shm_name_t *name)
-{
-    return name->name_space == (name->pid == 0 ? domain->ipc_namespace : domain->pid_namespace);
 }
 
 static unsigned uct_shm_reachable(const uct_iface_t *base, const uct_peer_t *peer, const char **why)
@@ -244,10 +256,10 @@ static unsigned uct_shm_reachable(const uct_iface_t *base, const uct_peer_t *pee
         *why = "its shared memory has another layout version";
     } else if (address->user != iface->address.user) {
         *why = "it belongs to another user";
-    } else if (uct_shm_name_kind(&address->inbox) != uct_shm_iface_domain(iface)->kind) {
+    } else if (address->inbox.kind != uct_shm_iface_domain(iface)->kind) {
         *why = "it has the other kind of shared memory";
     } else if (address->inbox.name_space != iface->address.inbox.name_space) {
-        *why = elsewhere[uct_shm_name_kind(&address->inbox)];
+        *why = elsewhere[address->inbox.kind];
     } else if ((address->sleeps || iface->address.sleeps) &&
                address->net_namespace != iface->address.net_namespace) {
         *why = "wake-ups cannot cross into its network namespace";
@@ -257,6 +269,7 @@ static unsigned uct_shm_reachable(const uct_iface_t *base, const uct_peer_t *pee
     return 0;
 }
 
+/* Past its share of segments and descriptors, the caller makes do with private memory. */
 static void *uct_shm_mem_alloc(uct_domain_t *base, void *fixed, size_t length,
                                uct_shared_key_t *key)
 {
@@ -264,10 +277,10 @@ static void *uct_shm_mem_alloc(uct_domain_t *base, void *fixed, size_t length,
     uct_shm_name_t name            = {0};
     void *memory                   = NULL;
 
-    if (domain->kind == UCT_SHM_SYSV) {
+    if (domain->kind == UCT_SHM_SYSV && uct_shm_segment_is_affordable(UCT_SHM_SYSV)) {
         memory = uct_shm_segment_create(UCT_SHM_SYSV, fixed, length, &name);
     }
-    if (memory == NULL) {
+    if (memory == NULL && uct_shm_segment_is_affordable(UCT_SHM_MEMFD)) {
         memory = uct_shm_segment_create(UCT_SHM_MEMFD, fixed, length, &name);
     }
     memcpy(key, &name, sizeof(name));
@@ -276,12 +289,22 @@ static void *uct_shm_mem_alloc(uct_domain_t *base, void *fixed, size_t length,
 
 static void *uct_shm_mem_attach(uct_domain_t *base, const uct_shared_key_t *key, size_t length)
 {
+    const uct_shm_domain_t *domain = (uct_shm_domain_t *)base;
     uct_shm_name_t name;
 
     memcpy(&name, key, sizeof(name));
-    return uct_shm_domain_can_name((uct_shm_domain_t *)base, &name)
-               ? uct_shm_segment_attach(&name, length)
+    return (name.kind == UCT_SHM_SYSV && name.name_space == domain->ipc_namespace) ||
+                   (name.kind == UCT_SHM_MEMFD && name.name_space == domain->pid_namespace)
+               ? uct_shm_segment_attach(&name, length, 0, length)
                : NULL;
+}
+
+/* Whoever is given the key may come while this process computes. */
+static void uct_shm_mem_publish(uct_domain_t *base)
+{
+    if (((uct_shm_domain_t *)base)->allows_ptrace) {
+        uct_shm_tracer_admit(0);
+    }
 }
 
 static void uct_shm_mem_withdraw(uct_domain_t *base, const uct_shared_key_t *key)
@@ -306,9 +329,13 @@ const uct_transport_t uct_shm_transport = {
     .lane_close   = uct_shm_lane_close,
     .send         = uct_shm_send,
     .inject       = uct_shm_inject,
-    .prefers_get  = uct_shm_prefers_get,
     .get          = uct_shm_get,
     .put          = uct_shm_put,
+    .put_inject   = uct_shm_put_inject,
+    .settle       = uct_shm_settle,
+    .lend         = uct_shm_lend,
+    .take_back    = uct_shm_take_back,
+    .mem_publish  = uct_shm_mem_publish,
     .mem_reg      = uct_shm_mem_reg,
     .mem_dereg    = uct_shm_mem_dereg,
     .mem_alloc    = uct_shm_mem_alloc,

@@ -1,8 +1,8 @@
-/* Waking a sleeping peer: an empty datagram to an abstract socket, which leaves no file. */
-#include "shm.h"
+#include "wake.h"
 
 #include <ucs/host/sys.h>
 #include <ucs/net/socket.h>
+#include <ucs/sys/lock.h>
 
 #include <errno.h>
 #include <inttypes.h>
@@ -43,35 +43,47 @@ ucs_status_t uct_shm_wake_listen(uct_shm_iface_t *iface)
     return uct_worker_watch_fd(iface->super.worker, iface->wake_fd);
 }
 
-void uct_shm_wake_clear(uct_shm_iface_t *iface)
+void uct_shm_wake_expect(uct_shm_iface_t *iface)
 {
     while (recv(iface->wake_fd, NULL, 0, 0) == 0) {
     }
+    __atomic_store_n(&iface->inbox->sleeping, ++iface->sleeps, __ATOMIC_RELEASE);
+    ucs_full_fence();
+}
+
+/* Unread datagrams count against the sender's socket, so a second try takes a fresh one. */
+static bool uct_shm_wake_send(uct_shm_iface_t *iface, uint64_t worker_id)
+{
+    struct sockaddr_un address;
+    socklen_t length = uct_shm_wake_address(iface, worker_id, &address);
+
+    if (uct_shm_wake_open(iface) != UCS_OK) {
+        return false;
+    }
+    if (sendto(iface->wake_fd, NULL, 0, MSG_NOSIGNAL, (void *)&address, length) == 0 ||
+        errno != EAGAIN) {
+        return true;
+    }
+    int fd = ucs_socket_open(AF_UNIX, SOCK_DGRAM);
+    if (fd >= 0) {
+        sendto(fd, NULL, 0, MSG_NOSIGNAL, (void *)&address, length);
+        close(fd);
+    }
+    return fd >= 0;
 }
 
 void uct_shm_wake_peer(uct_shm_lane_t *lane)
 {
-    uct_shm_iface_t *iface = uct_shm_lane_iface(lane);
-    struct sockaddr_un address;
-
-    /* Both sides exchange `sleeping`: either we see it set, or the sleeper sees what we wrote. */
-    if (!lane->peer_sleeps || lane->peer == NULL ||
-        !__atomic_exchange_n(&lane->peer->inbox->sleeping, 0, __ATOMIC_SEQ_CST)) {
+    if (!lane->address.sleeps || lane->peer == NULL) {
         return;
     }
-    socklen_t length = uct_shm_wake_address(iface, lane->super.key.worker_id, &address);
-    for (int attempt = 0; attempt < 2; attempt++) {
-        /* Unread datagrams count against the sender's socket, so the retry takes a fresh one. */
-        int fd    = attempt == 0 && uct_shm_wake_open(iface) == UCS_OK
-                        ? iface->wake_fd
-                        : ucs_socket_open(AF_UNIX, SOCK_DGRAM);
-        bool full = sendto(fd, NULL, 0, MSG_NOSIGNAL, (struct sockaddr *)&address, length) < 0 &&
-                    errno == EAGAIN;
-        if (fd >= 0 && fd != iface->wake_fd) {
-            close(fd);
-        }
-        if (!full) {
-            return;
-        }
+    /* With the fence in uct_shm_wake_expect: we see the sleep, or the sleeper sees what we wrote.
+     */
+    ucs_full_fence();
+    uint64_t sleep = __atomic_load_n(&lane->peer->sleeping, __ATOMIC_ACQUIRE);
+    /* Only afterwards are others spared the trouble, since we may be stopped or killed first. */
+    if (sleep != 0 && uct_shm_wake_send(uct_shm_lane_iface(lane), lane->super.key.worker_id)) {
+        __atomic_compare_exchange_n(&lane->peer->sleeping, &sleep, 0, false, __ATOMIC_RELEASE,
+                                    __ATOMIC_RELAXED);
     }
 }

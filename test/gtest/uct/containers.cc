@@ -169,8 +169,8 @@ TEST_F(Container, WithNothingSharedTheNetworkCarriesTheTraffic)
 TEST_F(Container, ACommonDirectoryIsEnoughUntilItIsFull)
 {
     options.set("POSIX_DIR", "/dev/shm/.");
-    for (const char *size : {"size=64m", "size=64k", "size=16k"}) {
-        bool has_room = strcmp(size, "size=16k") != 0;
+    for (const char *size : {"size=64m", "size=256k", "size=160k"}) {
+        bool has_room = strcmp(size, "size=160k") != 0;
         EXPECT_EQ(0, run_in_child([&] {
                       mount_private_dev_shm(size);
                       expect_transport(CLONE_NEWIPC | CLONE_NEWPID, has_room ? "posix/" : "tcp/");
@@ -199,7 +199,7 @@ TEST_F(Container, ADeadOwnersFileIsNoticedAndSweptAtTheNextStart)
                       rank(victim);
                   });
                   EXPECT_EQ(0, survivor.wait());
-                  EXPECT_EQ(1u, list_directory("/dev/shm").size());
+                  EXPECT_EQ(2u, list_directory("/dev/shm").size());
                   Node{options}.destroy_worker();
                   EXPECT_TRUE(list_directory("/dev/shm").empty());
               }));

@@ -1,33 +1,39 @@
-// Cross-memory copies, with the other end acting at the worst moment: just before the system call.
+// Puts and gets over shared memory, with the other end acting at the worst moment: just before the
+// system call.
 #include "station.h"
 
-#include <ucs/sys/copy.h>
+#include <common/child.h>
 
 #include <sys/syscall.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
 #include <atomic>
-#include <deque>
 #include <future>
 #include <thread>
+#include <utility>
 
 namespace
 {
 
-// Runs once, before the next copy. Returning false makes that copy a short one.
+// Runs once, before the next copy of data. Returning false makes that copy a short one.
 std::function<bool()> before_copy;
 std::atomic<size_t> copies_made{0};
 
+// A read's first range is the proof of the pid, or a region's record.
 ssize_t copy(long call, pid_t pid, const iovec *local, unsigned long local_count,
              const iovec *remote, unsigned long remote_count)
 {
-    auto action = local->iov_len > 0 ? std::exchange(before_copy, nullptr) : nullptr;
-    iovec half  = {local->iov_base, local->iov_len / 2};
+    size_t data = call == SYS_process_vm_readv;
+    auto action = local_count > data && before_copy ? std::exchange(before_copy, nullptr) : nullptr;
 
-    copies_made += local->iov_len > 0;
-    return action && !action() ? syscall(call, pid, &half, 1, remote, 1, 0)
-                               : syscall(call, pid, local, local_count, remote, remote_count, 0);
+    copies_made += local_count > data;
+    if (!action || action()) {
+        return syscall(call, pid, local, local_count, remote, remote_count, 0);
+    }
+    iovec half[] = {local[0], local[data]};
+    half[data].iov_len /= 2;
+    return syscall(call, pid, half, data + 1, remote, remote_count, 0);
 }
 
 } // namespace
@@ -49,6 +55,9 @@ namespace test
 namespace
 {
 
+constexpr unsigned READ_WRITE = UCT_ACCESS_READ | UCT_ACCESS_WRITE;
+
+// The owner polls only where a test says so.
 class Copy : public testing::TestWithParam<size_t>
 {
 protected:
@@ -58,20 +67,58 @@ protected:
         far = &owner.await_accepted();
         far->send(0, {});
         run_until([&] { return !near.messages.empty(); });
-        REQUIRE_OK(transfer(false));
-        run_until_idle();
-        std::fill(local.begin(), local.end(), 0);
+        REQUIRE_OK(shm.mem_reg(domain, remote.data(), remote.size(), READ_WRITE, &region));
+        key          = *region;
+        owner.paused = true;
+        copies_made  = 0;
+    }
+
+    void TearDown() override
+    {
+        before_copy = nullptr;
+        end_region();
+    }
+
+    void end_region()
+    {
+        if (region != nullptr) {
+            shm.mem_dereg(domain, std::exchange(region, nullptr));
+        }
+    }
+
+    void use_plain_address()
+    {
+        key.key = 0;
+    }
+
+    void post(bool is_put, Completion &completion, size_t offset, size_t length)
+    {
+        uct_rma_t rma       = {&local[offset], length, {key.address + offset, key.key}};
+        ucs_status_t status = completion.track([&](uct_completion_t *comp) {
+            return (is_put ? shm.put : shm.get)(near.lane, &rma, comp);
+        });
+        completion.status   = status < UCS_OK ? status : completion.status;
+    }
+
+    static ucs_status_t finish(const Completion &completion)
+    {
+        run_until([&] { return completion.count == 0; });
+        return completion.status;
     }
 
     ucs_status_t transfer(bool is_put)
     {
-        uct_rma_t rma = {local.data(), local.size(), {reinterpret_cast<uintptr_t>(remote.data())}};
         Completion completion;
-        ucs_status_t status = completion.track([&](uct_completion_t *comp) {
-            return (is_put ? near.transport().put : near.transport().get)(near.lane, &rma, comp);
-        });
-        run_until([&] { return completion.count == 0; });
-        return status == UCS_INPROGRESS ? completion.status : status;
+        post(is_put, completion, 0, local.size());
+        return finish(completion);
+    }
+
+    ucs_status_t settle()
+    {
+        Completion completion;
+        ucs_status_t status =
+            completion.track([&](uct_completion_t *comp) { return shm.settle(near.lane, comp); });
+        return status == UCS_INPROGRESS ? finish(completion) : status;
     }
 
     void progress_owner()
@@ -81,13 +128,55 @@ protected:
         }
     }
 
-    Station copier{"sm"};
+    // Ends the region in another thread, which must still be waiting a while later.
+    std::future<void> expect_region_to_stay()
+    {
+        auto ended = std::async(std::launch::async, [this] { end_region(); });
+        EXPECT_EQ(std::future_status::timeout, ended.wait_for(std::chrono::milliseconds(20)));
+        return ended;
+    }
+
+    Station copier{"sm", true};
     Station owner{"sm"};
-    End &near    = copier.open(owner.peer());
-    End *far     = nullptr;
-    Bytes remote = pattern(GetParam());
-    Bytes local  = Bytes(GetParam());
+    const uct_transport_t &shm = *owner.iface->transport;
+    uct_domain_t *domain       = owner.iface->domain;
+    End &near                  = copier.open(owner.peer());
+    End *far                   = nullptr;
+    Bytes remote               = pattern(GetParam(), 1);
+    Bytes local                = pattern(GetParam(), 2);
+    uct_mem_t *region          = nullptr;
+    uct_mem_t key              = {};
 };
+
+TEST_P(Copy, NeedsNothingOfTheOwnerEvenIfTheOriginWouldSleep)
+{
+    for (int round = 0; round < 8; round++) {
+        Completion completion;
+        near.lane->watched = round & 2;
+        fill_pattern(local.data(), local.size(), 3 + round);
+        post(round & 1, completion, 0, local.size());
+        for (Deadline deadline; completion.count > 0; deadline.check()) {
+            ASSERT_EQ(UCS_ERR_BUSY, uct_worker_arm(&copier.worker));
+            uct_worker_progress(&copier.worker);
+        }
+        EXPECT_OK(completion.status);
+        EXPECT_TRUE(same(remote, local));
+        progress_owner(); // so that it is asked again
+    }
+}
+
+TEST_P(Copy, WhatWasRecalledIsNotDoneAgainByTheOwner)
+{
+    for (bool is_put : {true, false}) {
+        ASSERT_OK(transfer(is_put));
+        std::fill(remote.begin(), remote.end(), 1);
+        std::fill(local.begin(), local.end(), 2);
+        progress_owner();
+        run_until_idle();
+        EXPECT_TRUE(same(Bytes(remote.size(), 1), remote));
+        EXPECT_TRUE(same(Bytes(local.size(), 2), local));
+    }
+}
 
 TEST_P(Copy, AReadThatTheOwnersCloseOvertakesFails)
 {
@@ -100,8 +189,16 @@ TEST_P(Copy, AReadThatTheOwnersCloseOvertakesFails)
     EXPECT_EQ(UCS_ERR_CONNECTION_RESET, transfer(false));
 }
 
-TEST_P(Copy, CloseWaitsForAWriteThatHasBegun)
+TEST_P(Copy, AReadThatTheEndOfItsRegionOvertakesIsRefused)
 {
+    before_copy = [&] { return end_region(), true; };
+    EXPECT_EQ(UCS_ERR_UNSUPPORTED, transfer(false));
+    EXPECT_OK(near.failure);
+}
+
+TEST_P(Copy, CloseWaitsForAWriteOutsideARegion)
+{
+    use_plain_address();
     before_copy = [&] {
         far->close();
         progress_owner();
@@ -109,351 +206,324 @@ TEST_P(Copy, CloseWaitsForAWriteThatHasBegun)
         return true;
     };
     transfer(true);
-    run_until([&] { return far->lane == nullptr; });
+    progress_owner();
+    EXPECT_EQ(nullptr, far->lane);
 }
 
-TEST_P(Copy, APollingOwnerCopiesAPart)
+TEST_P(Copy, AWatchedLaneWritesOnlyRegions)
 {
-    for (bool is_put : {false, true}) {
-        fill_pattern((is_put ? local : remote).data(), GetParam(), 2 + is_put);
-        before_copy = [&] { return progress_owner(), true; };
-        EXPECT_OK(transfer(is_put));
-        EXPECT_TRUE(same(pattern(GetParam(), 2 + is_put), is_put ? remote : local));
-    }
+    use_plain_address();
+    near.lane->watched = true;
+    EXPECT_EQ(UCS_ERR_UNSUPPORTED, transfer(true));
+    EXPECT_TRUE(same(pattern(GetParam(), 1), remote));
 }
 
-// The owner is held inside its part of a get, like a process that has lost its core.
-TEST_P(Copy, ASlowOrFailingHelperDelaysTheEndButNotTheCall)
+TEST_P(Copy, OnlyTheEndOfItsRegionWaitsForAWriter)
 {
-    if (GetParam() < MiB) {
-        GTEST_SKIP() << "a short copy has no helper";
-    }
-    for (bool closes : {false, true}) {
-        uct_rma_t rma = {local.data(), local.size(), {reinterpret_cast<uintptr_t>(remote.data())}};
-        std::promise<void> is_inside, may_leave;
-        std::thread helper;
+    std::future<void> ended;
+    uct_mem_t *other = nullptr;
+
+    near.lane->watched = far->lane->watched = true;
+    REQUIRE_OK(shm.mem_reg(domain, &other, 1, READ_WRITE, &other));
+    before_copy = [&] {
+        shm.mem_dereg(domain, other);
+        far->close();
+        progress_owner();
+        EXPECT_EQ(nullptr, far->lane);
+        owner.close_iface();
+        ended = expect_region_to_stay();
+        return true;
+    };
+    transfer(true);
+    ended.get();
+}
+
+TEST_P(Copy, NothingWritesARegionThatHasEnded)
+{
+    for (bool owner_polls : {false, true}) {
         Completion completion;
-        before_copy = [&] {
-            before_copy = [&] {
-                return is_inside.set_value(), may_leave.get_future().wait(), closes;
-            };
-            helper = std::thread([&] { progress_owner(); });
-            is_inside.get_future().wait();
-            return true;
-        };
-        Station second("sm");
-        End &end = second.open(owner.peer());
-        end.send(0, {});
-        owner.await_accepted(1 + closes).send(0, {});
-        run_until([&] { return !end.messages.empty(); });
-        owner.paused = true;
-        EXPECT_EQ(UCS_INPROGRESS, completion.track([&](uct_completion_t *comp) {
-            return end.transport().get(end.lane, &rma, comp);
-        }));
-        if (closes) {
-            end.close();
+        if (!owner_polls) {
+            ASSERT_OK(transfer(true));
+            end_region();
+            std::fill(remote.begin(), remote.end(), 0);
         }
-        run_until_idle();
-        EXPECT_EQ(1u, completion.count);
-        may_leave.set_value();
-        helper.join();
-        owner.paused = false;
-        run_until([&] { return completion.count == 0; });
-        EXPECT_EQ(closes ? UCS_ERR_CANCELED : UCS_OK, completion.status);
-        EXPECT_TRUE(same(remote, local));
+        progress_owner();
+        post(true, completion, 0, local.size());
+        owner.paused = !owner_polls;
+        EXPECT_EQ(UCS_ERR_UNSUPPORTED, finish(completion));
+        EXPECT_TRUE(same(Bytes(remote.size()), remote));
     }
 }
 
 TEST_P(Copy, AShortCopyIsNeverASuccess)
 {
     for (bool is_put : {true, false}) {
-        near.lane->watched = !is_put; // every read then proves the pid
-        before_copy        = [] { return false; };
+        before_copy = [] { return false; };
         EXPECT_EQ(UCS_ERR_UNSUPPORTED, transfer(is_put));
         EXPECT_OK(transfer(is_put));
         EXPECT_TRUE(same(remote, local));
     }
 }
 
-INSTANTIATE_TEST_SUITE_P(, Copy, testing::Values(4 * KiB, 3 * MiB),
+INSTANTIATE_TEST_SUITE_P(, Copy, testing::Values(8, 4 * KiB, 100 * KiB + 1, 3 * MiB),
                          testing::PrintToStringParamName());
 
-class MiddleCopy : public Copy
-{
-};
+using ShortCopy = Copy;
 
-TEST_P(MiddleCopy, OnlyAnOwnerThatHelpsTriesItsRingAndNotForLong)
+TEST_P(ShortCopy, APollingOwnerSparesTheSystemCall)
 {
-    if (owner.iface->max_eager_limit == 0) {
-        GTEST_SKIP() << "this CPU makes no trial of the ring";
+    for (bool is_put : {true, false}) {
+        Completion completion;
+        fill_pattern(local.data(), local.size(), 3 + is_put);
+        post(is_put, completion, 0, local.size());
+        progress_owner();
+        EXPECT_OK(finish(completion));
+        EXPECT_TRUE(same(remote, local));
     }
-    for (int i = 0; i < 100; i++) {
-        ASSERT_OK(transfer(false));
+    EXPECT_EQ(0u, copies_made);
+}
+
+TEST_P(ShortCopy, AnInjectedPutLandsWhicheverEndGoesOn)
+{
+    for (bool owner_polls : {true, false}) {
+        Bytes sent = pattern(GetParam(), 3 + owner_polls), copy = sent;
+        ASSERT_TRUE(shm.put_inject(near.lane, copy.data(), copy.size(), key));
+        std::fill(copy.begin(), copy.end(), 0);
+        owner_polls ? progress_owner() : REQUIRE_OK(settle());
+        EXPECT_TRUE(same(sent, remote));
+    }
+}
+
+TEST_P(ShortCopy, AnInjectedPutThatTheKernelRefusesWaitsForTheOwner)
+{
+    Completion completion;
+
+    before_copy = [] { return false; };
+    ASSERT_TRUE(shm.put_inject(near.lane, local.data(), local.size(), key));
+    completion.track([&](uct_completion_t *comp) { return shm.settle(near.lane, comp); });
+    run_until([&] { return !before_copy && uct_worker_arm(&copier.worker) == UCS_OK; });
+    EXPECT_EQ(1u, completion.count);
+    progress_owner();
+    EXPECT_OK(finish(completion));
+    EXPECT_TRUE(same(local, remote));
+}
+
+TEST_P(ShortCopy, OneSettleReportsAnInjectedPutThatWasLost)
+{
+    ASSERT_TRUE(shm.put_inject(near.lane, local.data(), local.size(), key));
+    end_region();
+    owner.paused = false;
+    EXPECT_EQ(UCS_ERR_INVALID_ADDR, settle());
+    EXPECT_OK(settle());
+    EXPECT_TRUE(same(pattern(GetParam(), 1), remote));
+}
+
+TEST_P(ShortCopy, ASettleReportsWhatAClosedOwnerNeverTook)
+{
+    ASSERT_TRUE(shm.put_inject(near.lane, local.data(), local.size(), key));
+    far->close();
+    progress_owner();
+    EXPECT_EQ(UCS_ERR_CONNECTION_RESET, settle());
+}
+
+TEST_P(ShortCopy, TheOwnerServesOnlyWhatItHasLent)
+{
+    Completion completion;
+    uct_mem_t *loan = nullptr;
+
+    REQUIRE_OK(shm.lend(far->lane, remote.data(), remote.size() - 1, UCT_ACCESS_READ, &loan));
+    key = *loan;
+    for (size_t length : {remote.size() - 1, remote.size()}) {
+        post(false, completion, 0, length);
+        progress_owner();
+        EXPECT_OK(finish(completion));
+        EXPECT_EQ(length == remote.size(), copies_made);
+    }
+    shm.take_back(far->lane, loan);
+}
+
+TEST_P(ShortCopy, TheEndOfARegionDoesNotWaitForAWriterThatWasKilled)
+{
+    Child writer([&](const Channel &parent) {
+        Station station("sm");
+        uct_rma_t rma = {local.data(), local.size(), key};
+        Completion completion;
+        before_copy = [&] { return parent.notify(), pause(), true; };
+        shm.put(station.open(owner.peer()).lane, &rma, &completion);
+        parent.notify();
+    });
+    writer.await_without_progress();
+    std::future<void> ended = expect_region_to_stay();
+    writer.kill();
+    ended.get();
+}
+
+INSTANTIATE_TEST_SUITE_P(, ShortCopy, testing::Values(8, 1000, 4 * KiB),
+                         testing::PrintToStringParamName());
+
+using LongCopy = Copy;
+
+TEST_P(LongCopy, APollingOwnerCopiesHalf)
+{
+    for (bool is_put : {false, true}) {
+        Bytes &source = is_put ? local : remote, &dest = is_put ? remote : local;
+        fill_pattern(source.data(), GetParam(), 3 + is_put);
+        before_copy = [&] {
+            progress_owner();
+            EXPECT_EQ(0, memcmp(source.data(), dest.data(), GetParam() / 2));
+            return true;
+        };
+        EXPECT_OK(transfer(is_put));
+        EXPECT_TRUE(same(pattern(GetParam(), 3 + is_put), dest));
+    }
+}
+
+TEST_P(LongCopy, AHelperThatFailsCostsOnlyTime)
+{
+    before_copy = [&] {
+        before_copy = [] { return false; };
+        return progress_owner(), true;
+    };
+    EXPECT_OK(transfer(false));
+    EXPECT_TRUE(same(remote, local));
+}
+
+// The owner is held inside its part, like a process that has lost its core.
+TEST_P(LongCopy, ASlowHelperHoldsBackTheCompletionAndTheClose)
+{
+    for (bool closes : {false, true}) {
+        std::promise<void> is_inside, may_leave;
+        std::thread helper;
+        Completion completion;
+        before_copy = [&] {
+            before_copy = [&] {
+                return is_inside.set_value(), may_leave.get_future().wait(), true;
+            };
+            helper = std::thread([&] { progress_owner(); });
+            is_inside.get_future().wait();
+            return true;
+        };
+        post(false, completion, 0, local.size());
+        if (closes) {
+            near.close();
+        }
         run_until_idle();
-        ASSERT_EQ(0u, far->lane->eager_limit);
+        EXPECT_EQ(1u, completion.count);
+        EXPECT_NE(nullptr, near.lane);
+        may_leave.set_value();
+        helper.join();
+        EXPECT_EQ(closes ? UCS_ERR_CANCELED : UCS_OK, finish(completion));
     }
-    for (Deadline deadline; far->lane->eager_limit == 0; deadline.check()) {
-        before_copy = [&] { return progress_owner(), true; };
-        ASSERT_OK(transfer(false));
-    }
-    EXPECT_EQ(owner.iface->max_eager_limit, far->lane->eager_limit);
-    EXPECT_GT(far->lane->max_message, 8 * KiB) << "it has moved to a large ring";
-    far->send(1, pattern(8 * KiB));
-    run_until([&] { return near.messages.size() == 2 && far->lane->eager_limit == 0; });
-    EXPECT_TRUE(same(pattern(8 * KiB), near.messages[1].data));
 }
 
-TEST_P(MiddleCopy, OnlyASenderThatNeverWaitsLeavesItsCopiesToThePeerAndOnlyWhileThatPays)
+TEST_P(LongCopy, OnAWatchedLaneTheOwnerWritesNothingButCells)
 {
-    auto prefers_get = [&](size_t length) {
-        return near.transport().prefers_get(near.lane, length, false);
+    Completion completion;
+
+    near.lane->watched = true;
+    post(false, completion, 0, local.size());
+    progress_owner();
+    EXPECT_TRUE(same(pattern(GetParam(), 2), local));
+    EXPECT_OK(finish(completion));
+    EXPECT_TRUE(same(remote, local));
+    EXPECT_EQ(0u, copies_made);
+}
+
+TEST_P(LongCopy, OtherThreadsMayPostAndCloseDuringACopy)
+{
+    Completion first, second;
+
+    near.lane->watched = true;
+    post(false, first, 0, local.size());
+    copier.on_step_out = [&] {
+        post(true, second, 0, 8);
+        near.close();
     };
+    run_until([&] { return near.lane == nullptr; });
+    EXPECT_EQ(0u, first.count + second.count);
+    EXPECT_EQ(UCS_ERR_CANCELED, second.status);
+}
 
-    for (int i = 0; i < 1000; i++) {
-        uct_worker_progress(&copier.worker);
-        ASSERT_FALSE(prefers_get(16 * KiB));
-    }
-    for (Deadline deadline; !prefers_get(16 * KiB); deadline.check()) {
-    }
-    EXPECT_FALSE(prefers_get(4 * KiB));
-    for (int i = 0; prefers_get(16 * KiB); i++) {
-        ASSERT_LT(i, 100);
-        usleep(100);
+INSTANTIATE_TEST_SUITE_P(, LongCopy, testing::Values(32 * KiB, 100 * KiB + 1),
+                         testing::PrintToStringParamName());
+
+using Row = Copy;
+
+TEST_P(Row, ShortOnesShareSystemCalls)
+{
+    for (bool is_put : {true, false}) {
+        Completion completion;
+        fill_pattern(local.data(), local.size(), 3 + is_put);
+        copies_made = 0;
+        for (size_t offset = 0; offset < local.size(); offset += 512) {
+            post(is_put, completion, offset, 512);
+        }
+        EXPECT_OK(finish(completion));
+        EXPECT_TRUE(same(remote, local));
+        EXPECT_LT(copies_made, local.size() / 512 / 32);
     }
 }
 
-TEST_P(MiddleCopy, ASenderThatBlocksDoesSoOnlyWhereTheRingIsSlowAndOnlyWhileThatPays)
+TEST_P(Row, OneThatTheKernelRefusesFailsAlone)
 {
-    auto prefers_get = [&](size_t length) {
-        uct_worker_progress(&copier.worker);
-        return near.transport().prefers_get(near.lane, length, true);
-    };
+    std::vector<Completion> completions(20);
 
-    for (int i = 0; i < 1000; i++) {
-        ASSERT_FALSE(prefers_get(ucs_copy_waits_for_lines() ? 32 * KiB - 1 : 64 * KiB));
+    use_plain_address();
+    for (size_t i = 0; i < completions.size(); i++) {
+        key.address = i == 10 ? 8 : region->address;
+        post(false, completions[i], i * 100, 100);
     }
-    if (!ucs_copy_waits_for_lines()) {
-        return;
-    }
-    for (Deadline deadline; !prefers_get(32 * KiB); deadline.check()) {
-    }
-    for (int i = 0; prefers_get(32 * KiB); i++) {
-        ASSERT_LT(i, 100);
-        usleep(100);
+    for (size_t i = 0; i < completions.size(); i++) {
+        EXPECT_EQ(i == 10 ? UCS_ERR_UNSUPPORTED : UCS_OK, finish(completions[i]));
+        EXPECT_EQ(i != 10, memcmp(&local[i * 100], &remote[i * 100], 100) == 0);
     }
 }
 
-// With a key and an owner that polls, transfers take turns between the relay and the kernel. The
-// owner also pauses at random, and ends other regions, both of which break a relay off.
-TEST_P(MiddleCopy, KeyedTransfersStayWholeWhicheverWayTheyTake)
+// The owner polls in a thread, pauses at random, and ends other regions. What a put has written is
+// wiped as soon as it is done, so that a second write would show.
+TEST_P(Row, EachLandsOnceWhicheverWayItsPiecesTake)
 {
-    const uct_transport_t &shm = near.transport();
-    uct_domain_t *domain       = owner.iface->domain;
-    Bytes target(MiB + 77), buffer(target.size());
     std::atomic<bool> is_over{false};
-    uct_mem_t *mem = nullptr;
     Random random(1);
-
-    REQUIRE_OK(shm.mem_reg(domain, target.data(), target.size(), UCT_ACCESS_READ | UCT_ACCESS_WRITE,
-                           &mem));
-    owner.paused = true;
     std::thread polling([&] {
         for (Random moods(2); !is_over;) {
             uct_mem_t *other = nullptr;
             uct_worker_progress(&owner.worker);
-            if (moods.below(20000) == 0 && shm.mem_reg(domain, &other, 1, 0, &other) == UCS_OK) {
+            if (moods.below(500) == 0 && shm.mem_reg(domain, &other, 1, 0, &other) == UCS_OK) {
                 shm.mem_dereg(domain, other);
-                usleep(moods.below(200));
+                usleep(moods.below(100));
             }
         }
     });
-    for (uint64_t i = 0; i < 200 && !HasFailure(); i++) {
-        bool is_put    = random.below(2) == 0;
-        size_t length  = GetParam() + random.below(target.size() - GetParam());
-        size_t offset  = target.size() - length;
-        uct_rma_t rma  = {buffer.data(), length, {mem->address + offset, mem->key}};
-        Bytes expected = pattern(length, i);
+    for (uint64_t round = 0; round < 100 && !HasFailure(); round++) {
+        const Bytes expected = pattern(local.size(), round);
         Completion completion;
-        memcpy(is_put ? buffer.data() : &target[offset], expected.data(), length);
-        ucs_status_t status = completion.track([&](uct_completion_t *comp) {
-            return (is_put ? shm.put : shm.get)(near.lane, &rma, comp);
-        });
-        run_until([&] { return completion.count == 0; });
-        EXPECT_OK(status == UCS_INPROGRESS ? completion.status : status);
-        EXPECT_TRUE(same(expected, is_put ? &target[offset] : buffer.data()));
+        size_t end         = 0;
+        near.lane->watched = random.below(2) == 0;
+        for (size_t left = 1 + random.below(40); left > 0 && end < local.size(); left--) {
+            size_t length = 1 + random.below((local.size() - end) >> random.below(21) | 1);
+            bool is_put   = random.below(2) == 0;
+            length        = std::min(length, local.size() - end);
+            memcpy(&(is_put ? local : remote)[end], &expected[end], length);
+            if (!is_put ||
+                !shm.put_inject(near.lane, &local[end], length, {key.address + end, key.key})) {
+                post(is_put, completion, end, length);
+            }
+            end += length;
+        }
+        EXPECT_OK(settle());
+        EXPECT_OK(finish(completion));
+        EXPECT_EQ(0, memcmp(expected.data(), local.data(), end)) << round;
+        EXPECT_EQ(0, memcmp(expected.data(), remote.data(), end)) << round;
+        memset(remote.data(), 0, end);
+        usleep(100);
+        EXPECT_TRUE(same(Bytes(end), remote.data()));
     }
     is_over = true;
     polling.join();
-    shm.mem_dereg(domain, mem);
 }
 
-INSTANTIATE_TEST_SUITE_P(, MiddleCopy, testing::Values(64 * KiB),
-                         testing::PrintToStringParamName());
-
-// Gets that are made while a message is unread, as all but the last of a run of rendezvous are.
-class Backlog : public Copy
-{
-protected:
-    struct Get {
-        Bytes remote;
-        Bytes local;
-        Completion completion;
-        ucs_status_t status;
-    };
-
-    void post(size_t length, bool is_readable = true)
-    {
-        if (gets.empty()) {
-            REQUIRE_OK(far->try_send({0}, nullptr));
-        }
-        gets.push_back({pattern(length, ++seed), Bytes(length), {}, UCS_OK});
-        Get &get      = gets.back();
-        uct_rma_t rma = {get.local.data(),
-                         length,
-                         {is_readable ? reinterpret_cast<uintptr_t>(get.remote.data()) : 8}};
-        get.status    = get.completion.track(
-            [&](uct_completion_t *comp) { return near.transport().get(near.lane, &rma, comp); });
-    }
-
-    void post_group()
-    {
-        for (int i = 0; i < 8; i++) {
-            post(GetParam());
-            ASSERT_EQ(UCS_INPROGRESS, gets.back().status);
-        }
-    }
-
-    void expect_first(ucs_status_t status)
-    {
-        Get &get = gets.front();
-        run_until([&] { return get.completion.count == 0; });
-        EXPECT_EQ(status, get.status == UCS_INPROGRESS ? get.completion.status : get.status);
-        EXPECT_TRUE(status != UCS_OK || same(get.remote, get.local));
-        gets.pop_front();
-    }
-
-    void expect_all(ucs_status_t status)
-    {
-        while (!gets.empty()) {
-            expect_first(status);
-        }
-    }
-
-    // Leaves the owner inside its share of the next group, until `may_leave`.
-    std::thread stall_helper(std::future<void> may_leave, bool succeeds)
-    {
-        std::promise<void> is_inside;
-        std::thread helper;
-        before_copy = [&] {
-            before_copy = [&is_inside, leave = may_leave.share(), succeeds] {
-                return is_inside.set_value(), leave.wait(), succeeds;
-            };
-            std::future<void> entered = is_inside.get_future();
-            helper                    = std::thread([this] { progress_owner(); });
-            return entered.wait(), true;
-        };
-        owner.paused = true;
-        run_until_idle();
-        return helper;
-    }
-
-    std::deque<Get> gets;
-    uint64_t seed = 0;
-};
-
-TEST_P(Backlog, AGroupTakesOneSystemCallOfEachEnd)
-{
-    copies_made = 0;
-    post_group();
-    before_copy = [&] {
-        progress_owner();
-        EXPECT_EQ(gets.back().remote.back(), gets.back().local.back()) << "the owner has helped";
-        return true;
-    };
-    expect_all(UCS_OK);
-    EXPECT_EQ(2u, copies_made);
-}
-
-TEST_P(Backlog, GetsOfAnyNumberAndLengthArriveWhole)
-{
-    Random random(1);
-
-    for (int round = 0; round < 40 && !HasFailure(); round++) {
-        for (size_t left = 1 + random.below(80); left > 0; left--) {
-            post(1 + random.below(size_t{1} << random.below(20)));
-        }
-        if (round % 2 == 0) {
-            before_copy = [&] { return progress_owner(), true; };
-        }
-        expect_all(UCS_OK);
-        before_copy = nullptr;
-    }
-}
-
-TEST_P(Backlog, AGetThatTheKernelRefusesFailsAlone)
-{
-    for (bool is_helped : {false, true}) {
-        for (int i = 0; i < 3; i++) {
-            post(GetParam(), i != 1);
-        }
-        before_copy = [&] { return !is_helped || (progress_owner(), true); };
-        for (ucs_status_t status : {UCS_OK, UCS_ERR_UNSUPPORTED, UCS_OK}) {
-            expect_first(status);
-        }
-        ASSERT_OK(transfer(false));
-    }
-}
-
-TEST_P(Backlog, CloseCancelsItWithNoCopy)
-{
-    post_group();
-    post_group();
-    copies_made = 0;
-    near.close();
-    run_until([&] { return near.lane == nullptr; });
-    EXPECT_EQ(0u, gets.back().completion.count);
-    expect_all(UCS_ERR_CANCELED);
-    EXPECT_EQ(0u, copies_made);
-}
-
-TEST_P(Backlog, AGroupThatTheOwnersCloseOvertakesFails)
-{
-    post_group();
-    before_copy = [&] { return far->close(), progress_owner(), true; };
-    expect_all(UCS_ERR_CONNECTION_RESET);
-}
-
-TEST_P(Backlog, TheShareOfASlowHelperThatFailsIsCopiedAgain)
-{
-    std::promise<void> may_leave;
-
-    post_group();
-    post_group();
-    std::thread helper = stall_helper(may_leave.get_future(), false);
-    EXPECT_EQ(1u, gets.front().completion.count);
-    may_leave.set_value();
-    helper.join();
-    expect_all(UCS_OK);
-}
-
-TEST_P(Backlog, CloseWaitsForAHelperThatHasBegun)
-{
-    std::promise<void> may_leave;
-
-    post_group();
-    post_group();
-    std::thread helper = stall_helper(may_leave.get_future(), true);
-    near.close();
-    run_until_idle();
-    EXPECT_NE(nullptr, near.lane);
-    EXPECT_EQ(1u, gets.front().completion.count);
-    may_leave.set_value();
-    helper.join();
-    expect_all(UCS_ERR_CANCELED);
-}
-
-INSTANTIATE_TEST_SUITE_P(, Backlog, testing::Values(16 * KiB + 1, 64 * KiB),
-                         testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(, Row, testing::Values(2 * MiB), testing::PrintToStringParamName());
 
 } // namespace
 } // namespace test

@@ -173,7 +173,7 @@ TEST(SharedMemory, BellsMissNoJoinerAndNoRecord)
 
 TEST(SharedMemory, ADamagedRecordEndsItsLane)
 {
-    for (uint8_t id : {UCT_MESSAGE_IDS, 200}) {
+    for (uint8_t id : {UCT_MESSAGE_IDS + 1, 200}) {
         CapturedOutput log;
         Station sender("sm"), receiver("sm");
         ASSERT_OK(sender.open(receiver.peer()).try_send({id}, nullptr));

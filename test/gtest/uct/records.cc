@@ -1,19 +1,12 @@
-// The records of a shared-memory lane: in its rings, its shuttles and its blocks.
+// The records of a shared-memory lane: in its ring, its shuttles and its cells.
 #include "station.h"
 
-#include <ucs/sys/copy.h>
+#include <common/child.h>
 #include <uct/api/burst.h>
 
 #include <algorithm>
+#include <csignal>
 #include <map>
-#include <set>
-
-#ifdef __x86_64__
-// What __builtin_cpu_is reads, in both compilers' run-time libraries.
-extern "C" struct {
-    unsigned vendor, type, subtype, features;
-} __cpu_model; // NOLINT(bugprone-reserved-identifier)
-#endif
 
 namespace test
 {
@@ -21,10 +14,9 @@ namespace
 {
 
 enum : uint8_t {
-    JUMP = UCT_MESSAGE_IDS,
-    HELP,
-    LONG,
-    BLOCK,
+    CELL = UCT_MESSAGE_IDS + 1,
+    ERRAND,
+    ANSWER,
     UNKNOWN
 };
 
@@ -40,16 +32,6 @@ struct Pair {
     bool inject(size_t side, uint8_t id, uint64_t header)
     {
         return ends[side]->transport().inject(ends[side]->lane, id, header, nullptr, 0);
-    }
-
-    // Long messages both ways, until the lane has large rings, and blocks if the CPU suits them.
-    void grow()
-    {
-        for (size_t i = 0; i < 300; i++) {
-            ends[i % 2]->send(0, Bytes(4 * KiB));
-            run_until([&] { return !ends[1 - i % 2]->messages.empty(); });
-            ends[1 - i % 2]->messages.clear();
-        }
     }
 
     void expect_damage(uint8_t id, uint64_t header)
@@ -79,7 +61,7 @@ TEST(Records, ALongMessageArrivesFromAnyPlaceInALine)
 {
     Station sender("sm"), receiver("sm");
     End &near    = sender.open(receiver.peer());
-    Bytes source = pattern(5 * KiB);
+    Bytes source = pattern(17 * KiB);
     std::vector<Bytes> sent;
 
     for (size_t offset = 0; offset < 64; offset++) {
@@ -102,9 +84,10 @@ TEST(Records, ALongMessageArrivesFromAnyPlaceInALine)
 
 TEST(Records, ADamagedOneEndsItsLane)
 {
-    // An inject writes its id and header unchecked. The header of a LONG is its id and its start.
+    // An inject writes its id and header unchecked. A cell's is bank, index, id, start and length.
     const std::pair<uint8_t, uint64_t> records[] = {
-        {UNKNOWN, 0}, {JUMP, 0}, {LONG, 2 << 8 | UCT_MESSAGE_IDS}, {LONG, 9 << 8}, {BLOCK, 0}};
+        {UNKNOWN, 0}, {ERRAND, 0},     {ANSWER, 0},        {CELL, 8},
+        {CELL, 255},  {CELL, 19 << 8}, {CELL, CELL << 16}, {CELL, 17 * KiB << 32}};
 
     for (auto [id, header] : records) {
         for (size_t shuttles_gone : {0, 2}) {
@@ -257,87 +240,23 @@ TEST(Records, EachEndHearsOneOtherFromItsFirstMessageOn)
     }
 }
 
-// Each kind of CPU has its own way to move a ring's lines between caches, and any can run them all.
-class Lines : public testing::TestWithParam<std::string>
-{
-#ifdef __x86_64__
-    void SetUp() override
-    {
-        __cpu_model.vendor = GetParam() == "intel" ? 1 : 2;
-        for (__cpu_model.type = 0; __cpu_model.type < 64; __cpu_model.type++) {
-            if (ucs_shared_lines_are_slow() == (GetParam() == "zen4")) {
-                break;
-            }
-        }
-        if (ucs_shared_lines_are_slow() != (GetParam() == "zen4")) {
-            GTEST_SKIP() << "this compiler does not know that CPU";
-        }
-        ASSERT_EQ(GetParam() == "intel", ucs_copy_waits_for_lines());
-    }
-
-    void TearDown() override
-    {
-        __cpu_model = real;
-    }
-
-    decltype(__cpu_model) real = __cpu_model;
-#endif
-};
-
-// Either end is idle at random, so that a ring is anything from empty to full when lines are taken.
-TEST_P(Lines, TakingThemSparesWhatIsUnread)
-{
-    Station left("sm"), right("sm");
-    End *ends[] = {&left.open(right.peer()), nullptr};
-    ends[0]->send(0, {});
-    ends[1] = &right.await_accepted();
-    ends[1]->messages.clear();
-    Bytes source = pattern(9 * KiB);
-    std::vector<Bytes> sent[2];
-    Random random(1);
-
-    for (int turn = 0; turn < 600; turn++) {
-        size_t side    = random.below(2);
-        size_t longest = size_t{32} << random.below(9);
-        for (uint64_t burst = random.below(60); burst > 0 && ends[side]->is_writable; burst--) {
-            const uint8_t *data = source.data() + random.below(64);
-            size_t length = random.below(std::min<size_t>(longest, ends[side]->lane->max_message));
-            if (ends[side]->try_send({1, 0, 0, nullptr, data, length}, nullptr) == UCS_OK) {
-                sent[side].emplace_back(data, data + length);
-            }
-        }
-        for (uint64_t calls = random.below(70); calls > 0; calls--) {
-            uct_worker_progress(&(side == 0 ? left : right).worker);
-        }
-    }
-    for (size_t side : {0, 1}) {
-        const std::vector<Message> &arrived = ends[1 - side]->messages;
-        run_until([&] { return arrived.size() == sent[side].size(); });
-        for (size_t i = 0; i < arrived.size(); i++) {
-            ASSERT_TRUE(same(sent[side][i], arrived[i].data)) << "message " << i;
-        }
-    }
-}
-
-// Handlers answer at once, while their own message is still in its shuttle or block.
-TEST_P(Lines, AnAnswerOverwritesNothingThatIsUnread)
+// Handlers answer at once, while their own message is still in its shuttle or cell.
+TEST(Records, AnAnswerOverwritesNothingThatIsUnread)
 {
     Pair pair;
-    Bytes source = pattern(9 * KiB);
+    Bytes source = pattern(17 * KiB);
     std::vector<Bytes> sent[2];
-    std::set<uintptr_t> lines[2];
     Random random(1);
     auto send = [&](size_t side) {
         End &end            = *pair.ends[side];
         const uint8_t *data = source.data() + random.below(64);
-        size_t length       = random.below(random.below(2) ? 64 : end.lane->max_message);
+        size_t length       = random.below(end.lane->max_message >> random.below(10));
         if (sent[side].size() < 1000 && end.is_writable &&
             end.try_send({1, 0, 0, nullptr, data, length}, nullptr) == UCS_OK) {
             sent[side].emplace_back(data, data + length);
         }
     };
 
-    pair.grow();
     for (size_t side : {0, 1}) {
         pair.ends[side]->on_message = [&, side] {
             const Message &message = pair.ends[side]->messages.back();
@@ -345,9 +264,6 @@ TEST_P(Lines, AnAnswerOverwritesNothingThatIsUnread)
                 send(side);
             }
             EXPECT_TRUE(same(message.data, message.place));
-            if (message.data.size() > KiB) {
-                lines[side].insert(reinterpret_cast<uintptr_t>(message.place) / 64);
-            }
         };
     }
     while (sent[0].size() + sent[1].size() < 2000) {
@@ -366,23 +282,83 @@ TEST_P(Lines, AnAnswerOverwritesNothingThatIsUnread)
             ASSERT_TRUE(same(sent[side][i], arrived[i].data)) << "message " << i;
         }
     }
-    bool has_blocks = std::any_of(lines[0].begin(), lines[0].end(),
-                                  [&](uintptr_t line) { return lines[1].count(line) > 0; });
-    EXPECT_EQ(ucs_reads_take_lines(), has_blocks);
 }
 
-TEST_P(Lines, ABlockOutOfBoundsEndsItsLane)
+// Sends in fragments, as the protocol layer does, until the lane refuses. Returns the bytes sent.
+size_t send_what_fits(End &end, const Bytes &data, size_t offset = 0)
 {
-    // The header is the block's index, and then its length.
-    for (uint64_t header : {31UL | 64UL << 32, 0xffffffffUL | 64UL << 32, 9 * KiB << 32}) {
-        Pair pair;
-        pair.grow();
-        pair.expect_damage(BLOCK, header);
+    while (offset < data.size()) {
+        size_t length = std::min<size_t>(data.size() - offset, end.lane->max_message - 120);
+        if (end.try_send({1, 0, 0, nullptr, &data[offset], length}, nullptr) != UCS_OK) {
+            break;
+        }
+        offset += length;
+    }
+    return offset;
+}
+
+Bytes received_by(const End &end)
+{
+    Bytes all;
+
+    for (const Message &message : end.messages) {
+        all.insert(all.end(), message.data.begin(), message.data.end());
+    }
+    return all;
+}
+
+// The first lane takes all that it can, and the sender is gone before the receiver has looked.
+TEST(Cells, EachOfAHundredLanesTakesTheLongestEagerMessageWithNoHelp)
+{
+    for (const char *tls : {"sysv", "posix"}) {
+        Station receiver(tls);
+        const Bytes data = pattern(256 * KiB);
+        receiver.paused  = true;
+        Child sender([&](const Channel &) {
+            Station station(tls);
+            EXPECT_LT(send_what_fits(station.open(receiver.peer(), 100), Bytes(4 * MiB)), 4 * MiB);
+            for (uint64_t channel = 0; channel < 100; channel++) {
+                REQUIRE(send_what_fits(station.open(receiver.peer(), channel), data) ==
+                        data.size());
+            }
+            raise(SIGKILL);
+        });
+        ASSERT_EQ(128 + SIGKILL, sender.wait());
+        receiver.paused = false;
+        for (size_t i = 1; i <= 100; i++) {
+            End &end = receiver.await_accepted(i);
+            run_until([&] { return end.failure != UCS_OK; });
+            ASSERT_TRUE(same(data, received_by(end)));
+        }
     }
 }
 
-INSTANTIATE_TEST_SUITE_P(, Lines, testing::Values("intel", "zen4", "other"),
-                         [](const auto &info) { return info.param; });
+TEST(Cells, ALaneGoesOnByItsRingWhileOthersHoldThemAll)
+{
+    Station sender("sm"), receiver("sm");
+    const Bytes data = pattern(100 * KiB);
+
+    for (uint64_t channel = 0; channel <= 128; channel++) {
+        sender.open(receiver.peer(), channel);
+    }
+    receiver.await_accepted(128);
+    // The first and the last share a reserve. Nobody will read the first one's cells.
+    End &hog = sender.ends.front(), &near = sender.ends.back(), &far = *receiver.accepted.back();
+    receiver.accepted[0]->close();
+    send_what_fits(hog, Bytes(4 * MiB));
+    uint32_t usual = near.lane->max_message;
+    size_t sent    = 0;
+    sender.paused  = true;
+    run_until([&] { return (sent = send_what_fits(near, data, sent)) == data.size(); });
+    EXPECT_LT(near.lane->max_message, usual);
+    run_until([&] { return received_by(far).size() == data.size(); });
+    EXPECT_TRUE(same(data, received_by(far)));
+
+    hog.close();
+    run_until_idle();
+    near.send(1, Bytes(near.lane->max_message));
+    EXPECT_EQ(usual, near.lane->max_message) << "its close has freed them";
+}
 
 } // namespace
 } // namespace test

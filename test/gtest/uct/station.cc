@@ -4,6 +4,8 @@
 
 #include <sched.h>
 
+#include <utility>
+
 namespace test
 {
 namespace
@@ -84,6 +86,14 @@ const uct_upcalls_t upcalls = {
     [](uct_lane_t *lane) { open_end(lane).is_writable = true; },
     [](uct_lane_t *lane, ucs_status_t status) { open_end(lane).failure = status; },
     on_closed,
+    [](uct_worker_t *worker) {
+        EXPECT_TRUE(worker->in_progress);
+        if (auto action =
+                std::exchange(reinterpret_cast<Station *>(worker)->on_step_out, nullptr)) {
+            action();
+        }
+    },
+    [](uct_worker_t *) {},
 };
 
 unsigned run_once()

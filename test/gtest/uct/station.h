@@ -59,6 +59,7 @@ public:
     bool places        = false;
     std::list<End> ends;
     std::vector<End *> accepted;
+    std::function<void()> on_step_out;
 
 private:
     ucs_config_t *config;

@@ -1,0 +1,123 @@
+/* A lane: our slot in the peer's inbox, joined with the peer's slot in ours. */
+#ifndef UCT_SHM_LANE_H_
+#define UCT_SHM_LANE_H_
+
+#include "iface.h"
+
+#include <uct/api/burst.h>
+
+typedef enum {
+    UCT_SHM_COLD,    /* read when its bell rings */
+    UCT_SHM_COOLING, /* polled until the sender has surely seen that it must ring */
+    UCT_SHM_HOT
+} uct_shm_heat_t;
+
+typedef struct {
+    uint64_t *line; /* set with the lane's rx.slot */
+    uint64_t word;  /* the last that we wrote or read there */
+} uct_shm_shuttle_t;
+
+struct uct_shm_lane {
+    uct_lane_t super;
+
+    struct {
+        char *place;
+        char *limit;          /* a record may end here: one more line is free */
+        uct_shm_slot_t *slot; /* NULL while the peer's inbox is full, or if it is out of reach */
+        uint32_t sequence;
+        uint32_t index;
+        unsigned retries;       /* for a slot */
+        const char *refused_at; /* the receiver's place at a refusal, until `writable` */
+        char *reserve;          /* mapped while it is needed */
+    } tx;
+
+    struct {
+        char *place;
+        uint32_t sequence;
+        uint32_t sequence_at_tick;
+        uct_shm_slot_t *slot; /* NULL until the peer's end is known */
+        uint32_t index;
+        uint32_t errands_done;
+        uct_shm_heat_t heat;
+        uct_burst_t burst;
+    } rx;
+
+    uct_shm_shuttle_t shuttles[2];
+    uct_shm_shuttle_t *held[2]; /* ours to write, the last that came first; then NULL */
+    bool keeps_shuttles;
+
+    bool stopped; /* closing or failed: nothing more is delivered */
+    bool closing;
+    bool peer_dead;
+    bool owes_answer;     /* to an errand */
+    ucs_status_t failure; /* to report once the ring is empty */
+    uint64_t serial;
+    uint64_t answers;
+    ucs_time_t proven_at;                /* when the pid was last known to be the peer's */
+    struct uct_shm_transfers *transfers; /* made by the first put or get */
+
+    uct_shm_address_t address; /* the peer's */
+    uct_shm_inbox_t *peer;
+    uct_shm_view_t *head_view, *slot_view, *reserve_view;
+
+    ucs_list_t link;
+    ucs_list_t waiting_link;
+    ucs_hash_node_t unjoined; /* while rx.slot is NULL and it has not stopped */
+};
+
+UCS_INLINE uct_shm_iface_t *uct_shm_lane_iface(const uct_shm_lane_t *lane)
+{
+    return (uct_shm_iface_t *)lane->super.iface;
+}
+
+UCS_INLINE void uct_shm_lane_wait(uct_shm_lane_t *lane)
+{
+    if (ucs_list_is_empty(&lane->waiting_link)) {
+        ucs_list_add_tail(&uct_shm_lane_iface(lane)->waiting, &lane->waiting_link);
+    }
+}
+
+/* Whether the lane that reads our slot is the one whose slot we read. It is not if one end has
+ * closed and opened again meanwhile. */
+UCS_INLINE bool uct_shm_lane_is_mutual(const uct_shm_lane_t *lane)
+{
+    return lane->rx.slot != NULL && lane->tx.slot != NULL &&
+           __atomic_load_n(&lane->tx.slot->reader, __ATOMIC_SEQ_CST) == lane->rx.slot->serial;
+}
+
+/* Nothing more is sent. What the peer has left is still delivered, and then the lane fails. */
+UCS_INLINE void uct_shm_lane_break(uct_shm_lane_t *lane, ucs_status_t status)
+{
+    if (lane->failure == UCS_OK) {
+        lane->failure = status;
+    }
+    lane->tx.limit = lane->tx.place;
+    lane->held[0] = lane->held[1] = NULL;
+    lane->keeps_shuttles          = false;
+    uct_shm_lane_wait(lane);
+}
+
+/* Whether the peer is copying to or from memory that closing the lane would take back. */
+UCS_INLINE bool uct_shm_lane_is_in_use(const uct_shm_lane_t *lane)
+{
+    return lane->tx.slot != NULL && !lane->peer_dead &&
+           __atomic_load_n(&lane->tx.slot->receiver_gate, __ATOMIC_SEQ_CST) != 0;
+}
+
+ucs_status_t uct_shm_lane_open(uct_iface_t *base, const uct_peer_t *peer, uint64_t channel,
+                               uint8_t path, uct_lane_t **lane_p);
+/* Tries again for a lane that has found the peer's inbox full. */
+void uct_shm_lane_retry(uct_shm_lane_t *lane, bool may_give_up);
+/* The lane that reads a slot which had no reader, or NULL. */
+uct_shm_lane_t *uct_shm_lane_accept(uct_shm_iface_t *iface, unsigned index);
+void uct_shm_lane_fail(uct_shm_lane_t *lane, ucs_status_t status);
+void uct_shm_lane_reject(uct_shm_lane_t *lane) UCS_COLD; /* for a damaged record */
+void uct_shm_lane_close(uct_lane_t *base);
+void uct_shm_lane_cool(uct_shm_lane_t *lane);
+/* Its transfers have gone. With `owns_inbox` false, no shared memory is changed. */
+void uct_shm_lane_free(uct_shm_lane_t *lane, bool owns_inbox);
+
+/* Frees the slots of senders that died, and finds any that was killed before it rang. */
+void uct_shm_slots_sweep(uct_shm_iface_t *iface);
+
+#endif
