@@ -1,44 +1,39 @@
 #include "socket.h"
 
+#include "fork.h"
+
 #include <ucs/debug/log.h>
 #include <ucs/host/sys.h>
 
 #include <arpa/inet.h>
 #include <errno.h>
 #include <fcntl.h>
-#include <pthread.h>
 #include <stdio.h>
 #include <sys/epoll.h>
 #include <unistd.h>
 
-/* Kept from the first listener on, to be given up for a moment when descriptors run out. */
-static int ucs_spare_fd                  = -1;
-static pthread_mutex_t ucs_spare_fd_lock = PTHREAD_MUTEX_INITIALIZER;
+/* Kept from the first listener on, to be given up for a peer when descriptors run out. */
+static int ucs_spare_fd = -1;
+static bool ucs_wants_spare_fd;
 
-static void ucs_spare_fd_renew(int listener_to_relieve)
+/* Under the fork lock. */
+static void ucs_spare_fd_renew(void)
 {
-    pthread_mutex_lock(&ucs_spare_fd_lock);
-    if (listener_to_relieve >= 0 && ucs_spare_fd >= 0) {
-        close(ucs_spare_fd);
-        ucs_spare_fd = -1;
-        int fd       = accept4(listener_to_relieve, NULL, NULL, SOCK_CLOEXEC);
-        if (fd >= 0) {
-            close(fd);
-        }
-    }
-    if (ucs_spare_fd < 0) {
+    if (ucs_wants_spare_fd && ucs_spare_fd < 0) {
         ucs_spare_fd = open("/", O_PATH | O_CLOEXEC);
     }
-    pthread_mutex_unlock(&ucs_spare_fd_lock);
 }
 
 int ucs_socket_open(int family, int type)
 {
     int fd;
 
+    ucs_fork_lock();
     while ((fd = socket(family, type | SOCK_NONBLOCK | SOCK_CLOEXEC, 0)) < 0 &&
            ucs_fd_limit_raise()) {
     }
+    fd = ucs_fork_withhold(fd);
+    ucs_fork_unlock();
     return fd;
 }
 
@@ -51,17 +46,37 @@ int ucs_epoll_open(void)
     return fd;
 }
 
-int ucs_socket_accept(int listener, ucs_sockaddr_t *peer)
+int ucs_socket_take(int listener, ucs_sockaddr_t *peer, bool uses_spare)
 {
     socklen_t size = sizeof(*peer);
     int fd;
 
+    ucs_fork_lock();
+    if (uses_spare && ucs_spare_fd >= 0) {
+        close(ucs_spare_fd);
+        ucs_spare_fd = -1;
+    }
     while ((fd = accept4(listener, &peer->any, &size, SOCK_NONBLOCK | SOCK_CLOEXEC)) < 0 &&
            (errno == ECONNABORTED || ucs_fd_limit_raise())) {
     }
+    fd        = ucs_fork_withhold(fd);
+    int error = errno;
+    ucs_spare_fd_renew();
+    ucs_fork_unlock();
+    errno = error;
+    return fd;
+}
+
+int ucs_socket_accept(int listener, ucs_sockaddr_t *peer)
+{
+    int fd = ucs_socket_take(listener, peer, false);
+
     if (fd < 0 && (errno == EMFILE || errno == ENFILE)) {
-        ucs_warn_once("no file descriptor is left, so peers are turned away: raise ulimit -n");
-        ucs_spare_fd_renew(listener);
+        int unwelcome = ucs_socket_take(listener, peer, true);
+        if (unwelcome >= 0) {
+            ucs_warn_once("no file descriptor is left, so peers are turned away: raise ulimit -n");
+            ucs_socket_close(unwelcome);
+        }
         errno = EMFILE;
     }
     return fd;
@@ -78,19 +93,27 @@ int ucs_socket_listen(ucs_sockaddr_t *address, bool reuse)
     if ((reuse && !ucs_socket_set(fd, SOL_SOCKET, SO_REUSEADDR, 1)) ||
         bind(fd, &address->any, size) != 0 || listen(fd, INT32_MAX) != 0 ||
         getsockname(fd, &address->any, &size) != 0) {
-        int error = errno;
-        close(fd);
-        errno = error;
+        ucs_socket_close(fd);
         return -1;
     }
-    ucs_spare_fd_renew(-1);
+    ucs_fork_lock();
+    ucs_wants_spare_fd = true;
+    ucs_spare_fd_renew();
+    ucs_fork_unlock();
     return fd;
 }
 
 void ucs_socket_close(int fd)
 {
+    int error = errno;
+
     shutdown(fd, SHUT_RDWR);
+    ucs_fork_lock();
+    ucs_fork_forget(fd);
     close(fd);
+    ucs_spare_fd_renew();
+    ucs_fork_unlock();
+    errno = error;
 }
 
 bool ucs_socket_set(int fd, int level, int option, int value)
@@ -104,6 +127,11 @@ int ucs_socket_error(int fd)
     socklen_t size = sizeof(error);
 
     return getsockopt(fd, SOL_SOCKET, SO_ERROR, &error, &size) == 0 ? error : errno;
+}
+
+bool ucs_socket_is_shortage(int error)
+{
+    return error == EMFILE || error == ENFILE || error == ENOBUFS || error == ENOMEM;
 }
 
 bool ucs_socket_would_block(void)

@@ -1,4 +1,5 @@
-/* Sockets as a library must use them: non-blocking, close-on-exec, and without SIGPIPE. */
+/* Sockets as a library must use them: non-blocking, without SIGPIPE, and out of the reach of the
+ * program's children, whether they exec or not. */
 #ifndef UCS_NET_SOCKET_H_
 #define UCS_NET_SOCKET_H_
 
@@ -18,22 +19,28 @@ typedef union {
     struct sockaddr_in6 v6;
 } ucs_sockaddr_t;
 
-/* These three return a descriptor, or -1 with errno set. They raise the soft limit if need be. */
+/* These return a descriptor, or -1 with errno set. They raise the soft limit if need be. */
 int ucs_socket_open(int family, int type);
 int ucs_epoll_open(void);
+/* With no descriptor left, the peer stays in the queue. The process has one spare descriptor, which
+ * comes back with the next ucs_socket_close. */
+int ucs_socket_take(int listener, ucs_sockaddr_t *peer, bool uses_spare);
 /* With no descriptor left, it turns the waiting peer away, so that neither side waits for ever. */
 int ucs_socket_accept(int listener, ucs_sockaddr_t *peer);
 
 /* Binds and listens, and fills in the port. */
 int ucs_socket_listen(ucs_sockaddr_t *address, bool reuse);
 
-/* Ends the connection even if a forked child holds a copy of the descriptor. */
+/* Ends the connection even if a child that is about to exec holds a copy. Keeps errno. */
 void ucs_socket_close(int fd);
 
 bool ucs_socket_set(int fd, int level, int option, int value);
 
 /* The pending error, such as that of a connect, or 0. */
 int ucs_socket_error(int fd);
+
+/* Whether this process or host lacks descriptors or memory. */
+bool ucs_socket_is_shortage(int error);
 
 /* Whether errno only means "not now". */
 bool ucs_socket_would_block(void);

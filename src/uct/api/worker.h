@@ -9,6 +9,9 @@ BEGIN_C_DECLS
 
 #define UCT_MAX_POLLERS 64
 #define UCT_MESSAGE_IDS 32
+/* An idle call brings the next glance at the time this much nearer than a busy one, whose caller
+ * should get on with its events. */
+#define UCT_IDLE_CALL_WEIGHT 4
 
 typedef struct uct_worker uct_worker_t;
 typedef struct uct_poller uct_poller_t;
@@ -46,9 +49,12 @@ struct uct_poller {
 struct uct_worker {
     uct_poller_t *polled; /* the only active poller, or else `crowd` */
     uint64_t active;      /* a bit per poller */
-    unsigned clock_countdown;
-    unsigned clock_stride; /* progress calls between two looks at the clock */
-    unsigned clock_grace;  /* looks that a call with events may leave to the next */
+    int clock_countdown;  /* to the next glance at the cycle counter */
+    int glance_period;
+    unsigned glances_left; /* until the next look at the clock */
+    unsigned pace;         /* glances between two looks; 0 while the caller is slow */
+    uint64_t cycles;       /* at the last glance */
+    uint64_t pause_cycles; /* a longer gap between two glances calls for a look */
     ucs_time_t now;        /* at the last look */
     ucs_time_t next_tick;
     uint64_t present;   /* a bit per poller, active or not */
@@ -66,6 +72,7 @@ struct uct_worker {
     bool is_spinning;      /* lately the caller has not worked or yielded between progress calls */
     int event_fd;          /* an epoll set, if `wakeup` */
     int timer_fd;          /* in that set, once a sleep has had a deadline */
+    unsigned generation;   /* see ucs_fork_generation */
 };
 
 /* The caller then fills every one of worker->handlers. */
@@ -116,21 +123,21 @@ UCS_INLINE void uct_poller_schedule(uct_poller_t *poller, ucs_time_t when)
     poller->worker->next_tick = ucs_min(poller->worker->next_tick, when);
 }
 
-/* Returns `count` and the events that the ticks handled. */
-unsigned uct_worker_run_ticks(uct_worker_t *worker, unsigned count);
+/* For a poller whose ticks find messages: when a caller that was spinning comes back from a pause,
+ * due ticks run within so many idle calls. Without this it may take dozens. */
+void uct_worker_notice_pauses(uct_worker_t *worker, int idle_calls);
+
+/* Runs due ticks if it is time to look. Returns `count` and the events that they handled. */
+unsigned uct_worker_glance(uct_worker_t *worker, unsigned count);
 
 /* Must not be called from an upcall. */
 UCS_INLINE unsigned uct_worker_progress(uct_worker_t *worker)
 {
     worker->in_progress = true;
     unsigned count      = worker->polled->ops.progress(worker->polled);
-    if (ucs_unlikely(--worker->clock_countdown == 0)) {
-        if (count > 0 && worker->clock_grace > 0) {
-            worker->clock_grace--;
-            worker->clock_countdown = 1;
-        } else {
-            count = uct_worker_run_ticks(worker, count);
-        }
+    worker->clock_countdown -= count == 0 ? UCT_IDLE_CALL_WEIGHT : 1;
+    if (ucs_unlikely(worker->clock_countdown <= 0)) {
+        count = uct_worker_glance(worker, count);
     }
     worker->in_progress = false;
     return count;

@@ -3,6 +3,7 @@
 #include <ucs/debug/log.h>
 #include <ucs/host/random.h>
 #include <ucs/host/sys.h>
+#include <ucs/net/fork.h>
 #include <ucs/net/socket.h>
 
 #include <string.h>
@@ -10,13 +11,52 @@
 #include <sys/timerfd.h>
 #include <unistd.h>
 
-/* The clock costs as much as several idle polls, so a spinning caller reads it only every few
- * calls. A caller that progresses rarely reads it every time, or its timers would starve;
- * but a few times in a row, a call that has events for it returns without the timers' delay. */
-#define UCT_CLOCK_MAX_STRIDE 64
-#define UCT_CLOCK_PERIOD     (20 * UCS_USEC)
-#define UCT_CLOCK_GRACE      7
-#define UCT_CLOCK_LONG_GAP   (100 * UCS_MSEC) /* after which there is no grace */
+/* The clock costs as much as several idle polls, so a spinning caller looks at it only every few
+ * microseconds. In between it glances at the CPU's cycle counter, which tells cheaply that it has
+ * been away. A caller that progresses rarely looks in every call. */
+#define UCT_CLOCK_PERIOD       (20 * UCS_USEC)
+#define UCT_CLOCK_PAUSE        (4 * UCT_CLOCK_PERIOD)
+#define UCT_CLOCK_MAX_PACE     31
+#define UCT_CLOCK_GLANCE_CALLS 4
+
+#if defined(__x86_64__)
+static uint64_t uct_cycles(void)
+{
+    return __builtin_ia32_rdtsc();
+}
+
+/* The counter's rate is not published. Being out by a factor of two does no harm. */
+static uint64_t uct_cycles_per_second(void)
+{
+    return 2500000000;
+}
+#elif defined(__aarch64__)
+static uint64_t uct_cycles(void)
+{
+    uint64_t cycles;
+
+    __asm__ volatile("mrs %0, cntvct_el0" : "=r"(cycles));
+    return cycles;
+}
+
+static uint64_t uct_cycles_per_second(void)
+{
+    uint64_t rate;
+
+    __asm__ volatile("mrs %0, cntfrq_el0" : "=r"(rate));
+    return rate;
+}
+#else
+static uint64_t uct_cycles(void)
+{
+    return ucs_time_now();
+}
+
+static uint64_t uct_cycles_per_second(void)
+{
+    return UCS_SEC;
+}
+#endif
 
 static unsigned uct_worker_poll_crowd(uct_poller_t *crowd)
 {
@@ -36,7 +76,8 @@ ucs_status_t uct_worker_init(uct_worker_t *worker, const uct_upcalls_t *upcalls,
         .polled          = &worker->crowd,
         .crowd           = {.ops.progress = uct_worker_poll_crowd, .worker = worker},
         .clock_countdown = 1,
-        .clock_stride    = 1,
+        .glance_period   = UCT_CLOCK_GLANCE_CALLS * UCT_IDLE_CALL_WEIGHT,
+        .pause_cycles    = UINT64_MAX,
         .now             = ucs_time_now(),
         .next_tick       = UCS_TIME_NEVER,
         .upcalls         = upcalls,
@@ -45,6 +86,7 @@ ucs_status_t uct_worker_init(uct_worker_t *worker, const uct_upcalls_t *upcalls,
         .wakeup          = wakeup,
         .event_fd        = -1,
         .timer_fd        = -1,
+        .generation      = ucs_fork_generation(),
     };
     if (wakeup && (worker->event_fd = ucs_epoll_open()) < 0) {
         return ucs_errno_status("creating a worker's event set");
@@ -99,22 +141,45 @@ static UCS_NOINLINE unsigned uct_worker_run_due(uct_worker_t *worker, unsigned c
     return count;
 }
 
-unsigned uct_worker_run_ticks(uct_worker_t *worker, unsigned count)
+void uct_worker_notice_pauses(uct_worker_t *worker, int idle_calls)
+{
+    int period = idle_calls * UCT_IDLE_CALL_WEIGHT;
+
+    worker->glance_period = period < worker->glance_period ? period : worker->glance_period;
+    worker->pause_cycles  = uct_cycles_per_second() / (UCS_SEC / UCT_CLOCK_PAUSE);
+}
+
+static UCS_NOINLINE unsigned uct_worker_look(uct_worker_t *worker, unsigned count)
 {
     ucs_time_t now = ucs_time_now();
+    ucs_time_t gap = now - worker->now;
 
-    worker->is_spinning =
-        now - worker->now < UCT_CLOCK_PERIOD && worker->clock_stride == UCT_CLOCK_MAX_STRIDE;
-    if (now - worker->now > 4 * UCT_CLOCK_PERIOD) {
-        worker->clock_countdown = worker->clock_stride = 1;
-        worker->clock_grace = now - worker->now < UCT_CLOCK_LONG_GAP ? UCT_CLOCK_GRACE : 0;
-    } else {
-        worker->clock_stride <<=
-            now - worker->now < UCT_CLOCK_PERIOD && worker->clock_stride < UCT_CLOCK_MAX_STRIDE;
-        worker->clock_countdown = worker->clock_stride;
+    worker->is_spinning = gap < UCT_CLOCK_PERIOD && worker->pace == UCT_CLOCK_MAX_PACE;
+    if (gap > UCT_CLOCK_PAUSE) {
+        worker->pace = 0;
+    } else if (gap < UCT_CLOCK_PERIOD) {
+        worker->pace = (2 * worker->pace + 1) & UCT_CLOCK_MAX_PACE;
     }
+    worker->glances_left    = worker->pace;
+    worker->clock_countdown = worker->pace == 0 ? 1 : worker->glance_period;
     __atomic_store_n(&worker->now, now, __ATOMIC_RELAXED); /* other threads may look */
     return now < worker->next_tick ? count : uct_worker_run_due(worker, count, now);
+}
+
+unsigned uct_worker_glance(uct_worker_t *worker, unsigned count)
+{
+    uint64_t before = worker->cycles;
+
+    if (worker->pause_cycles != UINT64_MAX) {
+        worker->cycles = uct_cycles();
+    }
+    if (worker->glances_left == 0 || worker->cycles - before > worker->pause_cycles ||
+        worker->next_tick <= worker->now) {
+        return uct_worker_look(worker, count);
+    }
+    worker->glances_left--;
+    worker->clock_countdown = worker->glance_period;
+    return count;
 }
 
 ucs_status_t uct_worker_watch_fd(uct_worker_t *worker, int fd)
@@ -127,9 +192,10 @@ ucs_status_t uct_worker_watch_fd(uct_worker_t *worker, int fd)
     return UCS_OK;
 }
 
+/* A forked child shares the set with its parent. */
 void uct_worker_unwatch_fd(uct_worker_t *worker, int fd)
 {
-    if (worker->wakeup) {
+    if (worker->wakeup && worker->generation == ucs_fork_generation()) {
         epoll_ctl(worker->event_fd, EPOLL_CTL_DEL, fd, NULL);
     }
 }
@@ -172,10 +238,10 @@ ucs_status_t uct_worker_arm(uct_worker_t *worker)
     ucs_time_t deadline = UCS_TIME_NEVER;
 
     worker->clock_countdown = 1; /* whatever the outcome, the next call must run due ticks */
-    worker->clock_grace     = 0;
-    for (unsigned i = 0; i < UCT_MAX_POLLERS; i++) {
-        uct_poller_t *poller = worker->pollers[i];
-        ucs_status_t status  = poller == NULL ? UCS_OK : poller->ops.arm(poller, &deadline);
+    worker->glances_left    = 0;
+    for (uint64_t left = worker->present; left != 0; left &= left - 1) {
+        uct_poller_t *poller = worker->pollers[__builtin_ctzll(left)];
+        ucs_status_t status  = poller->ops.arm(poller, &deadline);
         if (status != UCS_OK) {
             return status;
         }

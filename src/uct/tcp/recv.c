@@ -5,6 +5,7 @@
 #include <ucs/debug/log.h>
 
 #include <errno.h>
+#include <netinet/tcp.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -12,6 +13,7 @@
 #define UCT_TCP_CAREFUL_READ 512 /* while large frames are likely: more would be copied twice */
 #define UCT_TCP_LARGE_MEMORY 4   /* small frames after which large ones are no longer likely */
 #define UCT_TCP_READS        8   /* in one progress call */
+#define UCT_TCP_ACK_ONCE     2   /* an even value leaves later acknowledgments delayed */
 
 static void uct_tcp_rx_refuse(uct_tcp_lane_t *lane, ucs_status_t status)
 {
@@ -30,18 +32,13 @@ static void uct_tcp_rx_begin_frame(uct_tcp_lane_t *lane, const uct_tcp_frame_t *
         dest = lane->super.iface->worker->upcalls->place(&lane->super, frame->id, data, skip,
                                                          frame->length - skip);
     }
-    lane->rx.placing = dest != NULL;
-    if (lane->stopped) {
+    lane->rx.is_placing = dest != NULL;
+    if (uct_tcp_lane_is_stopped(lane)) {
         return;
     }
     if (dest == NULL) {
-        if (lane->rx.whole_size < frame->length) {
-            free(lane->rx.whole);
-            lane->rx.whole      = malloc(frame->length);
-            lane->rx.whole_size = lane->rx.whole == NULL ? 0 : frame->length;
-        }
-        dest = lane->rx.whole;
-        skip = 0;
+        dest = lane->rx.whole = malloc(frame->length);
+        skip                  = 0;
     }
     if (dest == NULL) {
         uct_tcp_rx_refuse(lane, UCS_ERR_NO_MEMORY);
@@ -57,24 +54,21 @@ static void uct_tcp_rx_end_frame(uct_tcp_lane_t *lane)
 {
     const uct_worker_t *worker = lane->super.iface->worker;
 
-    if (lane->rx.placing) {
+    if (lane->rx.is_placing) {
         worker->upcalls->placed(&lane->super);
         return;
     }
     worker->handlers[lane->rx.frame.id](&lane->super, lane->rx.whole, lane->rx.frame.length);
-    if (lane->rx.whole_size > 4 * UCT_TCP_LARGE_FRAME) {
-        free(lane->rx.whole);
-        lane->rx.whole      = NULL;
-        lane->rx.whole_size = 0;
-    }
+    free(lane->rx.whole);
+    lane->rx.whole = NULL;
 }
 
 static bool uct_tcp_frame_is_valid(const uct_tcp_frame_t *frame)
 {
     return frame->length <= UCT_TCP_MAX_MESSAGE && frame->id < UCT_MESSAGE_IDS &&
            frame->header_length <= ucs_min(frame->length, UCT_MAX_HEADER) &&
-           (frame->is_padding == 0 ||
-            (frame->is_padding == 1 && frame->header_length == frame->length));
+           (frame->flags & ~UCT_TCP_FRAME_FLAGS) == 0 &&
+           (!(frame->flags & UCT_TCP_FRAME_EMPTY) || frame->length == 0);
 }
 
 static void uct_tcp_rx_parse(uct_tcp_lane_t *lane, const char *data, size_t length)
@@ -83,7 +77,7 @@ static void uct_tcp_rx_parse(uct_tcp_lane_t *lane, const char *data, size_t leng
     char text[UCS_SOCKADDR_TEXT];
     uct_tcp_frame_t frame;
 
-    while (length >= sizeof(frame) && !lane->stopped) {
+    while (length >= sizeof(frame) && !uct_tcp_lane_is_stopped(lane)) {
         memcpy(&frame, data, sizeof(frame));
         if (!uct_tcp_frame_is_valid(&frame)) {
             ucs_error("the TCP stream from %s is damaged: check the network path to that peer",
@@ -96,6 +90,7 @@ static void uct_tcp_rx_parse(uct_tcp_lane_t *lane, const char *data, size_t leng
         }
         data += sizeof(frame);
         length -= sizeof(frame);
+        lane->rx.acks_now     = frame.flags & UCT_TCP_FRAME_ACK_NOW;
         lane->rx.expect_large = frame.length >= UCT_TCP_LARGE_FRAME
                                     ? UCT_TCP_LARGE_MEMORY
                                     : lane->rx.expect_large - (lane->rx.expect_large > 0);
@@ -103,13 +98,13 @@ static void uct_tcp_rx_parse(uct_tcp_lane_t *lane, const char *data, size_t leng
             uct_tcp_rx_begin_frame(lane, &frame, data, length);
             return;
         }
-        if (!frame.is_padding) {
+        if (!(frame.flags & UCT_TCP_FRAME_EMPTY)) {
             handlers[frame.id](&lane->super, data, frame.length);
         }
         data += frame.length;
         length -= frame.length;
     }
-    if (!lane->stopped) {
+    if (!uct_tcp_lane_is_stopped(lane)) {
         memcpy(lane->rx.start, data, length);
         lane->rx.start_length = length;
     }
@@ -125,7 +120,7 @@ static ssize_t uct_tcp_rx_read(uct_tcp_lane_t *lane, int fd, char *buffer, size_
 
 bool uct_tcp_recv(uct_tcp_lane_t *lane)
 {
-    char *buffer = uct_tcp_lane_iface(lane)->rx_buffer;
+    char *buffer = lane->hub->rx_buffer;
     char *fresh  = buffer + sizeof(lane->rx.start);
     unsigned reads;
 
@@ -137,9 +132,9 @@ bool uct_tcp_recv(uct_tcp_lane_t *lane)
         size_t room   = lane->rx.expect_large > 0 ? UCT_TCP_CAREFUL_READ
                                                   : UCT_TCP_RX_BUFFER - sizeof(lane->rx.start);
         ssize_t count = uct_tcp_rx_read(lane, source->fd, fresh, room);
-        if (count == 0 && source == lane->side) {
-            uct_tcp_lane_on_side_end(lane);
-            return true;
+        if (count == 0 && source == lane->accepted && lane->had_side) {
+            uct_tcp_merge_on_side_end(lane);
+            continue;
         }
         if (count <= 0) {
             if (count == 0 || !ucs_socket_would_block()) {
@@ -161,8 +156,10 @@ bool uct_tcp_recv(uct_tcp_lane_t *lane)
             lane->rx.start_length = 0;
             uct_tcp_rx_parse(lane, memcpy(fresh - kept, lane->rx.start, kept), kept + length);
         }
-        /* Once a frame is whole, its receiver should hear of it before we read on. */
-        if (lane->rx.left == 0 || rest > 0) {
+        if (lane->rx.acks_now && source->fd >= 0) {
+            ucs_socket_set(source->fd, IPPROTO_TCP, TCP_QUICKACK, UCT_TCP_ACK_ONCE);
+        } else if (lane->rx.left == 0 || rest > 0) {
+            /* Once a frame is whole, its receiver should hear of it before we read on. */
             return true;
         }
     }

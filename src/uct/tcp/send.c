@@ -1,31 +1,54 @@
-/* Writing frames. A send goes straight to the kernel, unless it is part of a burst: those wait in
- * a backlog and share one system call. Either way a send is done only once the kernel has it. */
+/* Writing frames. A send goes straight to the kernel, and only one with UCT_SEND_MORE is held for
+ * the next. What the kernel has no room for waits in a backlog, and later sends are refused. */
 #include "tcp.h"
 
 #include <ucs/sys/copy.h>
 
 #include <errno.h>
-#include <linux/sockios.h>
 #include <netinet/tcp.h>
-#include <sys/ioctl.h>
+#include <stdlib.h>
 
 #define UCT_TCP_COPY_MAX   (2 * UCS_KIB) /* a shorter payload is cheaper to copy than to gather */
 #define UCT_TCP_PACK_MAX   (32 * UCS_KIB)
 #define UCT_TCP_WRITE_AT   (256 * UCS_KIB) /* nothing is gained by holding more */
-#define UCT_TCP_PADDING    32
-#define UCT_TCP_ALIAS_SPAN (4 * UCS_KIB) /* a CPU may confuse addresses this far apart */
-#define UCT_TCP_FRAME_ROOM (UCT_TCP_PADDING + sizeof(uct_tcp_frame_t) + UCT_MAX_HEADER)
+#define UCT_TCP_FRAME_ROOM (sizeof(uct_tcp_frame_t) + UCT_MAX_HEADER)
+#define UCT_TCP_BURST      3
+#define UCT_TCP_BURST_MAX  (16 * UCS_KIB) /* a longer message pays for its own packet */
 
-/* The few sends of a halo exchange are never held, so that they overlap with computation. */
-#define UCT_TCP_BURST      6
-#define UCT_TCP_LONG_BURST 16
-
-void uct_tcp_tx_set_blocked(uct_tcp_lane_t *lane, bool blocked)
+void uct_tcp_tx_set_blocked(uct_tcp_lane_t *lane, bool is_blocked)
 {
-    if (lane->tx.blocked != blocked) {
-        lane->tx.blocked = blocked;
-        uct_tcp_lane_iface(lane)->num_blocked += blocked ? 1 : -1;
+    if (lane->tx.is_blocked != is_blocked) {
+        lane->tx.is_blocked = is_blocked;
+        lane->hub->num_blocked += is_blocked ? 1 : -1;
         uct_tcp_lane_update_events(lane);
+    }
+}
+
+/* Copies the first `length` bytes of the pieces behind those already kept. */
+static bool uct_tcp_tx_keep(uct_tcp_lane_t *lane, const struct iovec *pieces, size_t length)
+{
+    char *kept = realloc(lane->tx.kept, lane->tx.kept_length + length);
+
+    if (kept == NULL) {
+        uct_tcp_lane_break(lane, UCS_ERR_NO_MEMORY);
+        return false;
+    }
+    lane->tx.kept = kept;
+    for (; length > 0; pieces++) {
+        size_t step = ucs_min(length, pieces->iov_len);
+        memcpy(kept + lane->tx.kept_length, pieces->iov_base, step);
+        lane->tx.kept_length += step;
+        length -= step;
+    }
+    return true;
+}
+
+void uct_tcp_tx_forget_written(uct_tcp_lane_t *lane)
+{
+    if (lane->is_heard && lane->tx.kept_written == lane->tx.kept_length) {
+        free(lane->tx.kept);
+        lane->tx.kept        = NULL;
+        lane->tx.kept_length = lane->tx.kept_written = 0;
     }
 }
 
@@ -33,14 +56,19 @@ void uct_tcp_tx_set_blocked(uct_tcp_lane_t *lane, bool blocked)
 static size_t uct_tcp_tx_call(uct_tcp_lane_t *lane, struct iovec *pieces, size_t count)
 {
     struct msghdr message = {.msg_iov = pieces, .msg_iovlen = count};
-    ssize_t sent          = count == 1
-                                ? send(lane->main->fd, pieces->iov_base, pieces->iov_len, MSG_NOSIGNAL)
-                                : sendmsg(lane->main->fd, &message, MSG_NOSIGNAL);
+    ssize_t sent = count == 1 ? send(lane->out->fd, pieces->iov_base, pieces->iov_len, MSG_NOSIGNAL)
+                              : sendmsg(lane->out->fd, &message, MSG_NOSIGNAL);
 
-    if (sent < 0 && !ucs_socket_would_block()) {
-        uct_tcp_lane_break_errno(lane, errno);
+    if (sent < 0) {
+        if (ucs_socket_would_block()) {
+            uct_tcp_tx_set_blocked(lane, true);
+        } else {
+            uct_tcp_lane_on_error(lane, errno);
+        }
+        return 0;
     }
-    return sent < 0 ? 0 : (size_t)sent;
+    lane->tx.written += (size_t)sent;
+    return (size_t)sent;
 }
 
 static void uct_tcp_backlog_skip(uct_tcp_backlog_t *backlog, size_t sent)
@@ -61,14 +89,46 @@ static void uct_tcp_backlog_skip(uct_tcp_backlog_t *backlog, size_t sent)
     }
 }
 
-void uct_tcp_tx_write(uct_tcp_lane_t *lane)
+/* Whether none are left to write. */
+static bool uct_tcp_tx_write_kept(uct_tcp_lane_t *lane)
+{
+    struct iovec rest = {lane->tx.kept + lane->tx.kept_written,
+                         lane->tx.kept_length - lane->tx.kept_written};
+    size_t sent       = rest.iov_len > 0 ? uct_tcp_tx_call(lane, &rest, 1) : 0;
+
+    lane->tx.kept_written += sent;
+    if (sent > 0) {
+        uct_tcp_tx_set_blocked(lane, sent < rest.iov_len);
+    }
+    uct_tcp_tx_forget_written(lane);
+    return sent == rest.iov_len;
+}
+
+static void uct_tcp_tx_write(uct_tcp_lane_t *lane)
 {
     uct_tcp_backlog_t *backlog = lane->tx.backlog;
 
-    if (backlog != NULL && backlog->bytes_queued > 0 && lane->failure == UCS_OK) {
-        uct_tcp_backlog_skip(backlog, uct_tcp_tx_call(lane, backlog->pieces + backlog->first_piece,
-                                                      backlog->num_pieces - backlog->first_piece));
-        uct_tcp_tx_set_blocked(lane, backlog->bytes_queued > 0);
+    if (lane->out == NULL || lane->failure != UCS_OK || lane->is_turned_away ||
+        (ucs_unlikely(lane->tx.kept != NULL) && !uct_tcp_tx_write_kept(lane))) {
+        return;
+    }
+    if (backlog == NULL || backlog->bytes_queued == 0) {
+        uct_tcp_tx_set_blocked(lane, false);
+        return;
+    }
+    struct iovec *pieces = backlog->pieces + backlog->first_piece;
+    size_t sent = uct_tcp_tx_call(lane, pieces, backlog->num_pieces - backlog->first_piece);
+    if (sent == 0) {
+        return;
+    }
+    if (ucs_unlikely(!lane->is_heard) && !uct_tcp_dial_is_heard(lane) &&
+        uct_tcp_tx_keep(lane, pieces, sent)) {
+        lane->tx.kept_written += sent;
+    }
+    uct_tcp_backlog_skip(backlog, sent);
+    uct_tcp_tx_set_blocked(lane, backlog->bytes_queued > 0);
+    if (backlog->bytes_queued == 0) {
+        lane->tx.done = lane->tx.owed;
     }
 }
 
@@ -86,37 +146,17 @@ static void uct_tcp_backlog_add(uct_tcp_backlog_t *backlog, const void *bytes, s
     }
 }
 
-/* An idle socket copies to the start of a page. Zen 3's string copy is over ten times slower if its
- * target is 1 to 31 bytes further into a page than its source, as behind a short header. */
-static void uct_tcp_backlog_pad_for(uct_tcp_backlog_t *backlog, const uct_message_t *message)
-{
-    size_t target = backlog->bytes_queued + sizeof(uct_tcp_frame_t) + message->header_length;
-    size_t lead   = (target - (uintptr_t)message->payload) % UCT_TCP_ALIAS_SPAN;
-
-    if (lead > 0 && lead < UCT_TCP_PADDING) {
-        uint8_t length        = UCT_TCP_PADDING - sizeof(uct_tcp_frame_t);
-        uct_tcp_frame_t frame = {.length = length, .header_length = length, .is_padding = 1};
-        char *start           = memset(backlog->bytes + backlog->bytes_used, 0, UCT_TCP_PADDING);
-
-        memcpy(start, &frame, sizeof(frame));
-        backlog->bytes_used += UCT_TCP_PADDING;
-        uct_tcp_backlog_add(backlog, start, UCT_TCP_PADDING);
-    }
-}
-
 static void uct_tcp_backlog_add_frame(uct_tcp_backlog_t *backlog, const uct_message_t *message,
-                                      size_t copied)
+                                      size_t copied, uint16_t flags)
 {
     uct_message_t part = *message;
     size_t lent        = message->pack == NULL ? message->length - copied : 0;
+    char *start        = backlog->bytes + backlog->bytes_used;
 
-    if (lent > 0) {
-        uct_tcp_backlog_pad_for(backlog, message);
-    }
-    char *start           = backlog->bytes + backlog->bytes_used;
     part.length           = copied;
     size_t written        = uct_message_write(&part, start + sizeof(uct_tcp_frame_t));
-    uct_tcp_frame_t frame = {(uint32_t)(written + lent), message->id, message->header_length, 0};
+    uct_tcp_frame_t frame = {(uint32_t)(written + lent), message->id, message->header_length,
+                             flags};
     memcpy(start, &frame, sizeof(frame));
     backlog->bytes_used += sizeof(frame) + written;
     uct_tcp_backlog_add(backlog, start, sizeof(frame) + written);
@@ -133,31 +173,91 @@ static bool uct_tcp_backlog_has_room(const uct_tcp_backlog_t *backlog, size_t co
            backlog->bytes_used + UCT_TCP_FRAME_ROOM + copied <= sizeof(backlog->bytes);
 }
 
-static bool uct_tcp_tx_should_hold(uct_tcp_lane_t *lane, const uct_message_t *message)
+static uct_tcp_backlog_t *uct_tcp_tx_get_backlog(uct_tcp_lane_t *lane)
 {
-    uint64_t round = uct_tcp_lane_iface(lane)->round;
-
-    if (lane->tx.burst_round != round) {
-        lane->tx.burst_round = round;
-        lane->tx.last_burst  = lane->tx.burst;
-        lane->tx.burst       = 0;
+    if (lane->tx.backlog == NULL) {
+        uct_tcp_backlog_t *spare = lane->hub->spare_backlog;
+        lane->hub->spare_backlog = NULL;
+        lane->tx.backlog         = spare != NULL ? spare : malloc(sizeof(*spare));
+        if (lane->tx.backlog != NULL) {
+            memset(lane->tx.backlog, 0, offsetof(uct_tcp_backlog_t, pieces));
+        }
     }
-    lane->tx.burst++;
-    return !(message->flags & UCT_SEND_NOW) &&
-           ((message->flags & UCT_SEND_MORE) ||
-            lane->tx.burst > (lane->tx.last_burst >= UCT_TCP_LONG_BURST ? 1 : UCT_TCP_BURST));
+    return lane->tx.backlog;
 }
 
-static void uct_tcp_backlog_release(uct_tcp_lane_t *lane)
+void uct_tcp_tx_drop_backlog(uct_tcp_lane_t *lane)
 {
-    ucs_mpool_put(&uct_tcp_lane_iface(lane)->backlogs, lane->tx.backlog);
+    if (lane->hub->spare_backlog == NULL) {
+        lane->hub->spare_backlog = lane->tx.backlog;
+    } else {
+        free(lane->tx.backlog);
+    }
     lane->tx.backlog = NULL;
+}
+
+/* For a frame that has no completion. It is alone in the backlog, so that no done send ever waits
+ * behind one whose buffer is lent. */
+static bool uct_tcp_tx_write_or_keep(uct_tcp_lane_t *lane)
+{
+    uct_tcp_backlog_t *backlog = lane->tx.backlog;
+
+    uct_tcp_tx_write(lane);
+    size_t rest = backlog->bytes_queued;
+    if (rest > 0 && lane->failure == UCS_OK &&
+        uct_tcp_tx_keep(lane, backlog->pieces + backlog->first_piece, rest)) {
+        lane->tx.done = lane->tx.owed;
+    }
+    uct_tcp_backlog_skip(backlog, rest);
+    if (backlog->num_sends == 0) {
+        uct_tcp_tx_drop_backlog(lane);
+    }
+    return lane->failure == UCS_OK;
+}
+
+bool uct_tcp_tx_signal(uct_tcp_lane_t *lane, uint16_t flags)
+{
+    uct_tcp_frame_t frame = {.flags = UCT_TCP_FRAME_EMPTY | flags};
+
+    if (!uct_tcp_lane_is_writable(lane) || lane->is_parting || lane->tx.backlog != NULL ||
+        uct_tcp_tx_get_backlog(lane) == NULL) {
+        return false;
+    }
+    uct_tcp_backlog_add(lane->tx.backlog, &frame, sizeof(frame));
+    return uct_tcp_tx_write_or_keep(lane);
+}
+
+/* A packet costs several times what appending to one does. So in a burst the kernel may hold small
+ * frames while an earlier one is unacknowledged. That needs no further call of ours: those frames
+ * ask the receiver to acknowledge as it reads them, and our next progress call ends it anyway. */
+static void uct_tcp_tx_gather(uct_tcp_lane_t *lane, bool is_gathering)
+{
+    if (lane->tx.is_gathering != is_gathering && lane->out != NULL) {
+        lane->tx.is_gathering = is_gathering;
+        ucs_socket_set(lane->out->fd, IPPROTO_TCP, TCP_NODELAY, !is_gathering);
+        if (is_gathering) {
+            uct_tcp_lane_wait(lane);
+        }
+    }
+}
+
+/* Returns the frame's flags. The first that asks for an acknowledgment is never held itself. */
+static uint16_t uct_tcp_tx_count_burst(uct_tcp_lane_t *lane, const uct_message_t *message)
+{
+    if (lane->tx.burst_round != lane->hub->round || message->length > UCT_TCP_BURST_MAX ||
+        (message->flags & UCT_SEND_MORE) || !lane->hub->config.nodelay) {
+        lane->tx.burst_round = lane->hub->round;
+        lane->tx.burst       = 0;
+    }
+    lane->tx.burst += lane->tx.burst <= UCT_TCP_BURST;
+    uct_tcp_tx_gather(lane, lane->tx.burst > UCT_TCP_BURST);
+    return lane->tx.burst >= UCT_TCP_BURST ? UCT_TCP_FRAME_ACK_NOW : 0;
 }
 
 static ucs_status_t uct_tcp_tx_refuse(uct_tcp_lane_t *lane)
 {
-    lane->tx.refused = true;
-    if (lane->connected && !lane->tx.blocked) {
+    lane->tx.is_refused = true;
+    if (uct_tcp_lane_is_writable(lane)) {
         uct_tcp_lane_wait(lane);
     }
     return UCS_ERR_NO_RESOURCE;
@@ -166,78 +266,43 @@ static ucs_status_t uct_tcp_tx_refuse(uct_tcp_lane_t *lane)
 ucs_status_t uct_tcp_send(uct_lane_t *base, const uct_message_t *message, uct_completion_t *comp)
 {
     uct_tcp_lane_t *lane       = (uct_tcp_lane_t *)base;
-    uct_tcp_iface_t *iface     = uct_tcp_lane_iface(lane);
     uct_tcp_backlog_t *backlog = lane->tx.backlog;
     size_t copied              = message->pack != NULL ? ucs_min(message->length, UCT_TCP_PACK_MAX)
                                  : comp == NULL || message->length <= UCT_TCP_COPY_MAX ? message->length
                                                                                        : 0;
 
-    uct_tcp_iface_stir(iface);
-    if (backlog != NULL && !lane->tx.blocked && !uct_tcp_backlog_has_room(backlog, copied)) {
+    uct_tcp_hub_stir(lane->hub);
+    uct_tcp_merge_progress(lane);
+    if (lane->tx.kept != NULL || (backlog != NULL && !lane->tx.is_blocked &&
+                                  (comp == NULL || !uct_tcp_backlog_has_room(backlog, copied)))) {
         uct_tcp_tx_write(lane);
     }
-    if (ucs_unlikely(!lane->connected || lane->failure != UCS_OK || lane->tx.blocked) ||
-        (backlog != NULL && !uct_tcp_backlog_has_room(backlog, copied))) {
+    if (ucs_unlikely(!uct_tcp_lane_is_writable(lane)) ||
+        lane->tx.kept_written < lane->tx.kept_length ||
+        (backlog != NULL && (!uct_tcp_backlog_has_room(backlog, copied) ||
+                             (comp == NULL && backlog->bytes_queued > 0)))) {
         return uct_tcp_tx_refuse(lane);
     }
-    if (backlog == NULL) {
-        backlog = lane->tx.backlog = ucs_mpool_get(&iface->backlogs);
-        if (backlog == NULL) {
-            return UCS_ERR_NO_MEMORY;
-        }
-        memset(backlog, 0, offsetof(uct_tcp_backlog_t, pieces));
+    if ((backlog = uct_tcp_tx_get_backlog(lane)) == NULL) {
+        return UCS_ERR_NO_MEMORY;
     }
-    uct_tcp_backlog_add_frame(backlog, message, copied);
-    if (!uct_tcp_tx_should_hold(lane, message) || comp == NULL ||
-        backlog->bytes_queued >= UCT_TCP_WRITE_AT) {
+    uct_tcp_backlog_add_frame(backlog, message, copied, uct_tcp_tx_count_burst(lane, message));
+    lane->tx.owed = lane->tx.written + backlog->bytes_queued;
+    if (comp == NULL) {
+        return uct_tcp_tx_write_or_keep(lane) ? UCS_OK : uct_tcp_tx_refuse(lane);
+    }
+    if (!(message->flags & UCT_SEND_MORE) || backlog->bytes_queued >= UCT_TCP_WRITE_AT) {
         uct_tcp_tx_write(lane);
     }
-    bool is_written = backlog->bytes_queued == 0;
-    if (is_written && backlog->num_sends == 0) {
-        uct_tcp_backlog_release(lane);
+    if (backlog->bytes_queued == 0 && backlog->num_sends == 0) {
+        uct_tcp_tx_drop_backlog(lane);
         return UCS_OK;
     }
     uct_tcp_lane_wait(lane);
-    if (is_written || comp == NULL) {
+    if (backlog->bytes_queued == 0) {
         return UCS_OK;
     }
     backlog->sends[backlog->num_sends++] = comp;
-    return UCS_INPROGRESS;
-}
-
-bool uct_tcp_tx_is_delivered(const uct_tcp_lane_t *lane)
-{
-    struct tcp_info info;
-    socklen_t size = sizeof(info);
-    int queued     = 0;
-
-    if (lane->tx.backlog != NULL && lane->tx.backlog->bytes_queued > 0) {
-        return false;
-    }
-    /* Loopback loses nothing, so there is no need to sit out a delayed acknowledgment. */
-    return !lane->connected ||
-           ioctl(lane->main->fd, ucs_sockaddr_is_loopback(&lane->peer) ? SIOCOUTQNSD : SIOCOUTQ,
-                 &queued) != 0 ||
-           queued == 0 ||
-           (getsockopt(lane->main->fd, IPPROTO_TCP, TCP_INFO, &info, &size) == 0 &&
-            info.tcpi_state == TCP_CLOSE);
-}
-
-ucs_status_t uct_tcp_flush(uct_lane_t *base, uct_completion_t *comp)
-{
-    uct_tcp_lane_t *lane = (uct_tcp_lane_t *)base;
-
-    if (lane->failure != UCS_OK) {
-        return lane->failure;
-    }
-    if (lane->tx.flush != NULL) {
-        return uct_tcp_tx_refuse(lane);
-    }
-    if (uct_tcp_tx_is_delivered(lane)) {
-        return UCS_OK;
-    }
-    lane->tx.flush = comp;
-    uct_tcp_lane_wait(lane);
     return UCS_INPROGRESS;
 }
 
@@ -246,16 +311,17 @@ static unsigned uct_tcp_tx_complete(uct_tcp_lane_t *lane)
 {
     uct_tcp_backlog_t *backlog = lane->tx.backlog;
     uct_completion_t *sends[UCT_TCP_BACKLOG_SENDS];
-    ucs_status_t failure = lane->stopped ? lane->failure : UCS_OK;
+    bool is_stopped      = uct_tcp_lane_is_stopped(lane);
+    ucs_status_t failure = lane->failure;
     unsigned written     = backlog->sends_written;
-    unsigned count       = lane->stopped ? backlog->num_sends : written;
+    unsigned count       = is_stopped ? backlog->num_sends : written;
 
     memcpy(sends, backlog->sends, count * sizeof(*sends));
     backlog->num_sends -= count;
     backlog->sends_written = 0;
     memmove(backlog->sends, backlog->sends + count, backlog->num_sends * sizeof(*sends));
-    if (lane->stopped || backlog->bytes_queued == 0) {
-        uct_tcp_backlog_release(lane);
+    if (is_stopped || backlog->bytes_queued == 0) {
+        uct_tcp_tx_drop_backlog(lane);
     }
     for (unsigned i = 0; i < count; i++) {
         uct_completion_done(sends[i], i < written ? UCS_OK : failure);
@@ -267,19 +333,16 @@ unsigned uct_tcp_tx_progress(uct_tcp_lane_t *lane)
 {
     unsigned count = 0;
 
+    uct_tcp_tx_gather(lane, false);
+    lane->tx.burst = 0;
+    uct_tcp_tx_write(lane);
     if (lane->tx.backlog != NULL) {
-        uct_tcp_tx_write(lane);
-        count = uct_tcp_tx_complete(lane);
+        count += uct_tcp_tx_complete(lane);
     }
-    uct_completion_t *flush = lane->tx.flush;
-    if (flush != NULL && (lane->stopped || uct_tcp_tx_is_delivered(lane))) {
-        lane->tx.flush = NULL;
-        uct_completion_done(flush, lane->stopped ? lane->failure : UCS_OK);
-        count++;
-    }
-    if (lane->tx.refused && lane->connected && lane->failure == UCS_OK && !lane->tx.blocked) {
-        lane->tx.refused = false;
-        lane->super.iface->worker->upcalls->writable(&lane->super);
+    count += uct_tcp_flush_progress(lane);
+    if (lane->tx.is_refused && uct_tcp_lane_is_writable(lane)) {
+        lane->tx.is_refused = false;
+        lane->hub->poller.worker->upcalls->writable(&lane->super);
         count++;
     }
     return count;
