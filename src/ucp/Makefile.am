@@ -4,6 +4,26 @@ libucp_core_la_SOURCES += \
 	src/ucp/am/am.h \
 	src/ucp/am/recv.c \
 	src/ucp/am/send.c \
+	src/ucp/base/address.c \
+	src/ucp/base/address.h \
+	src/ucp/base/context.c \
+	src/ucp/base/context.h \
+	src/ucp/base/desc.c \
+	src/ucp/base/desc.h \
+	src/ucp/base/mem.h \
+	src/ucp/base/options.c \
+	src/ucp/base/options.h \
+	src/ucp/base/protocol.c \
+	src/ucp/base/protocol.h \
+	src/ucp/base/report.c \
+	src/ucp/base/report.h \
+	src/ucp/base/request.c \
+	src/ucp/base/request.h \
+	src/ucp/base/route.c \
+	src/ucp/base/route.h \
+	src/ucp/base/wire.h \
+	src/ucp/base/worker.c \
+	src/ucp/base/worker.h \
 	src/ucp/cm/client.c \
 	src/ucp/cm/cm.h \
 	src/ucp/cm/handshake.h \
@@ -11,63 +31,55 @@ libucp_core_la_SOURCES += \
 	src/ucp/cm/sockets.c \
 	src/ucp/compat/aliases.c \
 	src/ucp/compat/blocking.c \
-	src/ucp/core/address.c \
-	src/ucp/core/address.h \
-	src/ucp/core/close.c \
+	src/ucp/conn/close.c \
+	src/ucp/conn/conn.c \
+	src/ucp/conn/conn.h \
+	src/ucp/conn/connect.c \
+	src/ucp/conn/connect.h \
+	src/ucp/conn/ep.c \
+	src/ucp/conn/ep.h \
+	src/ucp/conn/feature.h \
+	src/ucp/conn/flush.c \
+	src/ucp/conn/flush.h \
+	src/ucp/conn/lanes.c \
+	src/ucp/conn/order.h \
+	src/ucp/conn/peers.c \
+	src/ucp/conn/queue.c \
+	src/ucp/conn/rails.c \
+	src/ucp/conn/rails.h \
+	src/ucp/conn/teardown.c \
+	src/ucp/core/chores.c \
 	src/ucp/core/config.c \
 	src/ucp/core/config.h \
-	src/ucp/core/conn.c \
-	src/ucp/core/conn.h \
-	src/ucp/core/connect.c \
 	src/ucp/core/context.c \
-	src/ucp/core/context.h \
-	src/ucp/core/desc.c \
-	src/ucp/core/desc.h \
+	src/ucp/core/core.h \
 	src/ucp/core/dump.c \
 	src/ucp/core/ep.c \
-	src/ucp/core/ep.h \
 	src/ucp/core/info.c \
-	src/ucp/core/info.h \
-	src/ucp/core/options.c \
-	src/ucp/core/options.h \
-	src/ucp/core/report.c \
-	src/ucp/core/report.h \
-	src/ucp/core/request.c \
-	src/ucp/core/request.h \
-	src/ucp/core/route.c \
-	src/ucp/core/route.h \
-	src/ucp/core/teardown.c \
 	src/ucp/core/wakeup.c \
-	src/ucp/core/wire.h \
 	src/ucp/core/worker.c \
-	src/ucp/core/worker.h \
 	src/ucp/dt/data.c \
 	src/ucp/dt/data.h \
 	src/ucp/proto/eager.c \
 	src/ucp/proto/eager.h \
-	src/ucp/proto/place.c \
-	src/ucp/proto/place.h \
 	src/ucp/proto/rndv.c \
 	src/ucp/proto/rndv.h \
 	src/ucp/proto/zcopy.c \
 	src/ucp/proto/zcopy.h \
 	src/ucp/rma/access.h \
 	src/ucp/rma/atomic.c \
-	src/ucp/rma/flush.c \
-	src/ucp/rma/flush.h \
 	src/ucp/rma/mem.c \
 	src/ucp/rma/mem.h \
 	src/ucp/rma/rkey.c \
 	src/ucp/rma/rkey.h \
 	src/ucp/rma/rma.c \
 	src/ucp/rma/rma.h \
+	src/ucp/rma/sgl.c \
 	src/ucp/rma/target.c \
-	src/ucp/rma/target.h \
 	src/ucp/stream/stream.c \
 	src/ucp/stream/stream.h \
 	src/ucp/tag/match.c \
 	src/ucp/tag/match.h \
 	src/ucp/tag/recv.c \
-	src/ucp/tag/recv.h \
 	src/ucp/tag/send.c \
-	src/ucp/tag/urgent.c
+	src/ucp/tag/tag.h

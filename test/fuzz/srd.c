@@ -1,7 +1,7 @@
 /* SRD's control packets, on the software EFA device. */
 #include "fuzzer.h"
 
-#include <ucp/core/worker.h>
+#include <ucp/base/worker.h>
 #include <uct/ib/srd/srd.h>
 
 void fuzz_srd(uint8_t choice, const uint8_t *data, size_t size)

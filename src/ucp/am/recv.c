@@ -202,7 +202,7 @@ static UCS_NOINLINE void ucp_am_copy_whole(ucp_conn_t *conn, ucp_wire_am_t wire,
     }
 }
 
-void ucp_am_handle_whole(uct_lane_t *lane, const void *data, size_t length)
+static void ucp_am_handle_whole(uct_lane_t *lane, const void *data, size_t length)
 {
     const ucp_wire_am_t *wire = data;
     ucp_conn_t *conn          = lane->owner;
@@ -234,7 +234,7 @@ void ucp_am_handle_whole(uct_lane_t *lane, const void *data, size_t length)
     worker->am_lent_data = NULL;
 }
 
-void ucp_am_open_sink(ucp_conn_t *conn, const void *header, size_t length)
+static void ucp_am_open_sink(ucp_conn_t *conn, const void *header, size_t length)
 {
     const ucp_wire_am_first_t *first = header;
 
@@ -242,10 +242,31 @@ void ucp_am_open_sink(ucp_conn_t *conn, const void *header, size_t length)
                        ucp_am_on_whole);
 }
 
-void ucp_am_handle_first(uct_lane_t *lane, const void *data, size_t length)
+static void ucp_am_handle_first(uct_lane_t *lane, const void *data, size_t length)
 {
     ucp_sink_handle_first(lane->owner, data, length, sizeof(ucp_wire_am_first_t), ucp_am_open_sink);
 }
+
+static void *ucp_am_place(uct_lane_t *lane, const void *header, size_t length)
+{
+    return ucp_sink_place(lane, header, length, ucp_am_open_sink);
+}
+
+static void ucp_am_cleanup(ucp_worker_t *worker)
+{
+    free(worker->am_handlers);
+}
+
+const ucp_feature_t ucp_am_feature = {
+    .messages =
+        (const ucp_message_kind_t[]){
+            {UCP_MSG_AM, ucp_am_handle_whole},
+            {UCP_MSG_AM_FIRST, ucp_am_handle_first, .place = ucp_am_place,
+             sizeof(ucp_wire_am_first_t)},
+            {0},
+        },
+    .worker_cleanup = ucp_am_cleanup,
+};
 
 void ucp_am_data_release(ucp_worker_h worker, void *data)
 {

@@ -6,8 +6,7 @@
 
 #include <stdlib.h>
 
-#define UCP_AM_MAX_JOINED  256             /* data and header that are put together on the stack */
-#define UCP_AM_MIN_FETCHED (256 * UCS_KIB) /* more than a shared-memory ring holds */
+#define UCP_AM_MAX_JOINED 256 /* data and header that are put together on the stack */
 
 /* Keeps what is left of the header, behind `prefix`: the caller's may go when the call returns. */
 static ucs_status_t ucp_am_keep_header(ucp_request_t *request, const void *prefix, size_t length)
@@ -55,7 +54,7 @@ static ucs_status_t ucp_am_advance_long_rts(ucp_request_t *request)
         status = ucp_am_send_header(request);
     }
     if (status == UCS_OK) {
-        ucp_rndv_offered(request, false);
+        ucp_rndv_offered(request);
     }
     return status;
 }
@@ -80,7 +79,7 @@ static ucs_status_t ucp_am_advance_rts(ucp_request_t *request)
     status = ucp_conn_send(request->conn, UCP_MSG_AM, &request->am.wire, sizeof(ucp_wire_am_t),
                            body, length + request->am.header_left);
     if (status == UCS_OK) {
-        ucp_rndv_offered(request, false);
+        ucp_rndv_offered(request);
     }
     return status;
 }
@@ -94,6 +93,17 @@ static size_t ucp_am_pack_whole(void *dest, size_t length, void *arg)
     return length;
 }
 
+static ucp_operation_t ucp_am_operation(const ucp_request_t *request)
+{
+    if ((request->am.flags & UCP_AM_SEND_FLAG_RNDV) ||
+        (request->am.wire.flags & UCP_WIRE_AM_RNDV)) {
+        return UCP_OPERATION_RENDEZVOUS;
+    }
+    return request->am.flags & UCP_AM_SEND_FLAG_EAGER ? UCP_OPERATION_EAGER_SEND
+                                                      : UCP_OPERATION_SEND;
+}
+
+/* One that is to be fetched never comes here. */
 static ucs_status_t ucp_am_advance(ucp_request_t *request)
 {
     uct_lane_t *lane          = request->conn->lane;
@@ -101,10 +111,9 @@ static ucs_status_t ucp_am_advance(ucp_request_t *request)
     bool is_new               = !(request->flags & UCP_REQUEST_STARTED);
     ucs_status_t status;
 
-    if (is_new &&
-        ((request->am.flags & UCP_AM_SEND_FLAG_RNDV) || (first.am.flags & UCP_WIRE_AM_RNDV) ||
-         (!(request->am.flags & UCP_AM_SEND_FLAG_EAGER) &&
-          request->data.length >= request->conn->rndv_threshold))) {
+    if (is_new && ucp_protocol_choose(&request->conn->path, ucp_am_operation(request),
+                                      request->data.length, ucp_data_layout(&request->data),
+                                      UCP_LAYOUT_PACKED) != UCP_PROTOCOL_EAGER) {
         return ucp_am_advance_rts(request);
     }
     if (!is_new || !ucp_eager_fits(request, first.length)) {
@@ -116,25 +125,28 @@ static ucs_status_t ucp_am_advance(ucp_request_t *request)
     } else {
         uct_message_t message = {UCP_MSG_AM, request->send_flags, sizeof(first.am), &first.am,
                                  request,    first.length,        ucp_am_pack_whole};
-        status                = ucp_request_posted(
-                           request, lane->iface->transport->send(lane, &message, ucp_request_post(request)));
+        status                = ucp_request_posted(request,
+                                                   request->conn->send(lane, &message, ucp_request_post(request)));
     }
     return status == UCS_OK ? ucp_eager_sent(request) : status;
 }
 
-/* An eager message that is longer than the ring needs both ends to take turns, and each turn costs
- * a time slice where they share a core. So the peer fetches it, if it can, in one copy. */
-static bool ucp_am_should_be_fetched(const ucp_request_t *request, const ucp_conn_t *conn,
-                                     size_t count)
+/* An eager message that is longer than the lane's buffers needs both ends to take turns. So the
+ * peer fetches it, if it can, in one copy. */
+static bool ucp_am_should_be_fetched(const ucp_request_t *request, ucp_ep_t *ep, size_t count)
 {
     const ucp_dt_iov_t *iov = (const ucp_dt_iov_t *)request->data.buffer;
+    bool is_flat            = request->data.kind == UCP_DATA_IOV
+                                  ? count == 2 && iov->length <= UCP_AM_MAX_HEADER
+                                  : ucp_data_is_flat(&request->data);
 
-    return request->data.length >= UCP_AM_MIN_FETCHED &&
-           (request->am.flags & UCP_AM_SEND_FLAG_EAGER) && request->am.header_left == 0 &&
-           (request->data.kind == UCP_DATA_IOV ? count == 2 && iov->length <= UCP_AM_MAX_HEADER
-                                               : ucp_data_is_flat(&request->data)) &&
-           ucp_conn_can_send(conn) && request->data.length >= conn->rndv_threshold &&
-           (conn->lane->caps & UCT_LANE_CAP_GET) && !conn->lane->iface->transport->is_network;
+    return request->data.length >= UCP_FETCH_THRESHOLD && ucp_ep_open(ep) == UCS_OK &&
+           ucp_conn_can_send(ep->conn) &&
+           ucp_protocol_choose(
+               &ep->conn->path, ucp_am_operation(request), request->data.length,
+               is_flat && request->am.header_left == 0 ? UCP_LAYOUT_FLAT : UCP_LAYOUT_PACKED,
+               ep->conn->lane->caps & UCT_LANE_CAP_GET ? UCP_LAYOUT_FLAT : UCP_LAYOUT_PACKED) ==
+               UCP_PROTOCOL_FETCHED;
 }
 
 /* Keeps later messages behind a fetched one, whose request id is in `peer_id`. */
@@ -222,7 +234,7 @@ static UCS_NOINLINE ucs_status_ptr_t ucp_am_send(ucp_ep_t *ep, unsigned id, cons
     request->am.header      = header;
     request->am.header_left = header_length;
     request->am.flags       = flags;
-    if (ucp_am_should_be_fetched(request, ep->conn, count)) {
+    if (ucp_am_should_be_fetched(request, ep, count)) {
         ucp_am_issue_fetched(request, ep);
     } else {
         ucp_request_issue(request, ep, ucp_am_advance);

@@ -1,7 +1,6 @@
 /* The client's side of a handshake. */
 #include "handshake.h"
 
-#include <ucs/host/random.h>
 #include <ucs/host/sys.h>
 
 #include <errno.h>
@@ -12,11 +11,11 @@ static void ucp_client_fail(ucp_handshake_t *client, ucs_status_t status, const 
 {
     char text[UCS_SOCKADDR_TEXT];
 
-    ucs_log(client->conn->ep->err_handler.cb != NULL ? UCS_LOG_LEVEL_DIAG : UCS_LOG_LEVEL_ERROR,
+    ucs_log(client->conn->ep->on_error != NULL ? UCS_LOG_LEVEL_DIAG : UCS_LOG_LEVEL_ERROR,
             "cannot connect to the server at %s: %s", ucs_sockaddr_text(&client->remote, text),
             why);
     ucp_cm_socket_close(&client->socket);
-    client->conn->has_lost_work = true;
+    client->conn->order.has_lost_work = true;
     ucp_conn_abort(client->conn, status);
 }
 
@@ -118,7 +117,8 @@ static ucs_status_t ucp_client_bind(int fd, const ucp_ep_params_t *params)
     return status;
 }
 
-ucs_status_t ucp_cm_connect(ucp_worker_t *worker, const ucp_ep_params_t *params, ucp_ep_t **ep_p)
+ucs_status_t ucp_cm_connect(ucp_worker_t *worker, const ucp_ep_params_t *params,
+                            ucp_err_handling_mode_t mode, ucp_ep_t **ep_p)
 {
     bool sends_id =
         ucp_field(params, UCP_EP_PARAM_FIELD_FLAGS, flags, 0) & UCP_EP_PARAMS_FLAGS_SEND_CLIENT_ID;
@@ -148,7 +148,7 @@ ucs_status_t ucp_cm_connect(ucp_worker_t *worker, const ucp_ep_params_t *params,
     client->remote = remote;
     client->hello =
         (ucp_cm_hello_t){UCP_CM_MAGIC, UCP_WIRE_VERSION, sends_id ? worker->client_id : 0,
-                         (ucs_random() & ~UCP_CHANNEL_RAIL_MASK) | UCP_CHANNEL_CLIENT_SERVER};
+                         ucp_channel_random(), (uint8_t)mode};
     status = ucp_handshake_attach(client, worker, ep_p);
     if (status != UCS_OK) {
         return status;

@@ -3,7 +3,7 @@
 #ifndef UCP_CM_CM_H_
 #define UCP_CM_CM_H_
 
-#include <ucp/core/conn.h>
+#include <ucp/conn/flush.h>
 #include <ucs/net/socket.h>
 
 BEGIN_C_DECLS
@@ -17,15 +17,15 @@ BEGIN_C_DECLS
 
 UCS_OPTIONS_DECLARE(ucp_cm, UCP_CM_OPTIONS);
 
-ucs_status_t ucp_cm_connect(ucp_worker_t *worker, const ucp_ep_params_t *params, ucp_ep_t **ep_p);
+extern const ucp_feature_t ucp_cm_feature;
+
+ucs_status_t ucp_cm_connect(ucp_worker_t *worker, const ucp_ep_params_t *params,
+                            ucp_err_handling_mode_t mode, ucp_ep_t **ep_p);
 ucs_status_t ucp_cm_accept(ucp_worker_t *worker, ucp_conn_request_h request, ucp_ep_t **ep_p);
+ucp_err_handling_mode_t ucp_cm_client_mode(ucp_conn_request_h request);
 
-/* These do nothing for a connection that was made from a worker address. */
-void ucp_cm_hang_up(ucp_conn_t *conn);
-void ucp_cm_forget(ucp_conn_t *conn);
+/* An error for a connection that was made from a worker address. */
 ucs_status_t ucp_cm_query(const ucp_conn_t *conn, bool is_local, struct sockaddr_storage *address);
-
-void ucp_cm_destroy(ucp_worker_t *worker);
 
 END_C_DECLS
 

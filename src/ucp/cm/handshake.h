@@ -11,6 +11,7 @@ typedef struct {
     uint16_t version;
     uint64_t client_id;
     uint64_t channel;
+    uint8_t error_mode;
 } UCP_WIRE ucp_cm_hello_t;
 
 /* The server's worker address follows. */

@@ -27,7 +27,8 @@ static bool ucp_server_reply(ucp_handshake_t *request, ucs_status_t status, cons
     *(ucp_cm_reply_t *)message =
         (ucp_cm_reply_t){UCP_CM_MAGIC, UCP_WIRE_VERSION, status, (uint16_t)length};
     ucs_copy(message + sizeof(ucp_cm_reply_t), address, length);
-    return ucs_socket_send_all(request->socket.fd, message, sizeof(ucp_cm_reply_t) + length);
+    return !request->socket.cm->worker->is_inherited &&
+           ucs_socket_send_all(request->socket.fd, message, sizeof(ucp_cm_reply_t) + length);
 }
 
 static void ucp_server_reject(ucp_handshake_t *request)
@@ -56,12 +57,9 @@ ucs_status_t ucp_cm_accept(ucp_worker_t *worker, ucp_conn_request_h request, ucp
     if (!ucp_cm_socket_take(&request->socket, worker)) {
         return UCS_ERR_NO_MEMORY;
     }
-    ucs_status_t status = UCS_ERR_UNSUPPORTED;
-    if (ucp_ep_find(worker, 0, request->hello.channel) != NULL) {
-        ucs_error("a worker cannot accept its own connection request: use a second worker");
-    } else {
-        status = ucp_address_pack(worker, false, &address, &length);
-    }
+    /* If this worker is the client too, the two ends are twins. */
+    request->hello.channel ^= ucp_ep_find(worker, 0, request->hello.channel) != NULL;
+    ucs_status_t status = ucp_address_pack(worker, false, &address, &length);
     if (status != UCS_OK) {
         ucp_server_reject(request);
         return status;
@@ -74,6 +72,11 @@ ucs_status_t ucp_cm_accept(ucp_worker_t *worker, ucp_conn_request_h request, ucp
     }
     free(address);
     return status;
+}
+
+ucp_err_handling_mode_t ucp_cm_client_mode(ucp_conn_request_h request)
+{
+    return (ucp_err_handling_mode_t)request->hello.error_mode;
 }
 
 static void ucp_server_announce(ucp_handshake_t *request)
@@ -104,17 +107,20 @@ static void ucp_server_on_hello(ucp_cm_socket_t *socket, bool is_late)
     ucs_status_t status =
         ucs_socket_fill(socket->fd, &request->hello, sizeof(*hello), &request->received);
     char text[UCS_SOCKADDR_TEXT];
+    /* Another release's hello may be shorter. */
+    bool is_foreign = request->received >= offsetof(ucp_cm_hello_t, client_id) &&
+                      hello->version != UCP_WIRE_VERSION;
 
-    if (status == UCS_INPROGRESS && !is_late) {
+    if (status == UCS_INPROGRESS && !is_late && !is_foreign) {
         return;
     }
-    if (status != UCS_OK || hello->magic != UCP_CM_MAGIC) {
+    if ((status != UCS_OK && !is_foreign) || hello->magic != UCP_CM_MAGIC) {
         ucs_diag("dropped %s, which is no Laneway client",
                  ucs_sockaddr_text(&request->remote, text));
         ucp_cm_socket_destroy(socket);
-    } else if (hello->version != UCP_WIRE_VERSION ||
-               (hello->channel & (UCP_CHANNEL_RAIL_MASK | UCP_CHANNEL_CLIENT_SERVER)) !=
-                   UCP_CHANNEL_CLIENT_SERVER) {
+    } else if (is_foreign || hello->error_mode > UCP_ERR_HANDLING_MODE_FAILOVER ||
+               (hello->channel & (UCP_CHANNEL_RAIL_MASK | UCP_CHANNEL_ERA_MASK |
+                                  UCP_CHANNEL_CLIENT_SERVER)) != UCP_CHANNEL_CLIENT_SERVER) {
         ucs_error(
             "the client at %s has wire version %u, not %d: use one Laneway release at both ends",
             ucs_sockaddr_text(&request->remote, text), hello->version, UCP_WIRE_VERSION);

@@ -173,7 +173,9 @@ bool ucp_cm_socket_await(ucp_cm_socket_t *socket, uint32_t events, ucp_cm_timeou
 void ucp_cm_socket_close(ucp_cm_socket_t *socket)
 {
     if (socket->fd >= 0) {
-        ucs_epoll_change(socket->cm->epoll_fd, socket->fd, &socket->events, 0, socket);
+        if (!socket->cm->worker->is_inherited) { /* the set is the parent's, too */
+            ucs_epoll_change(socket->cm->epoll_fd, socket->fd, &socket->events, 0, socket);
+        }
         ucs_socket_close(socket->fd);
         socket->fd = -1;
         ucs_list_del(&socket->link);
@@ -188,7 +190,7 @@ void ucp_cm_socket_destroy(ucp_cm_socket_t *socket)
     free(socket);
 }
 
-void ucp_cm_destroy(ucp_worker_t *worker)
+static void ucp_cm_destroy(ucp_worker_t *worker)
 {
     ucp_cm_t *cm = worker->cm;
 
@@ -249,14 +251,14 @@ ucs_status_t ucp_handshake_attach(ucp_handshake_t *handshake, ucp_worker_t *work
     return UCS_OK;
 }
 
-void ucp_cm_hang_up(ucp_conn_t *conn)
+static void ucp_cm_hang_up(ucp_conn_t *conn)
 {
     if (conn->handshake != NULL) {
         ucp_cm_socket_close(&conn->handshake->socket);
     }
 }
 
-void ucp_cm_forget(ucp_conn_t *conn)
+static void ucp_cm_forget(ucp_conn_t *conn)
 {
     if (conn->handshake != NULL) {
         free(conn->handshake->address);
@@ -272,3 +274,10 @@ ucs_status_t ucp_cm_query(const ucp_conn_t *conn, bool is_local, struct sockaddr
     ucp_cm_write_sockaddr(is_local ? &conn->handshake->local : &conn->handshake->remote, address);
     return UCS_OK;
 }
+
+const ucp_feature_t ucp_cm_feature = {
+    .worker_cleanup = ucp_cm_destroy,
+    .on             = {[UCP_EVENT_JOINED]    = ucp_cm_hang_up,
+                       [UCP_EVENT_TORN_DOWN] = ucp_cm_hang_up,
+                       [UCP_EVENT_FREED]     = ucp_cm_forget},
+};

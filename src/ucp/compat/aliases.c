@@ -1,5 +1,5 @@
 /* The deprecated calls that are a newer one under another name. */
-#include <ucp/core/conn.h>
+#include <ucp/conn/conn.h>
 
 int ucp_request_is_completed(void *request)
 {

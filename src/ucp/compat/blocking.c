@@ -1,5 +1,5 @@
 /* The deprecated calls that wait, or that give the caller no request. */
-#include <ucp/core/conn.h>
+#include <ucp/conn/conn.h>
 
 static const ucp_request_param_t ucp_no_param;
 
@@ -24,10 +24,10 @@ static ucs_status_t ucp_wait(ucp_worker_t *worker, ucs_status_ptr_t request)
 static bool ucp_may_block(ucp_worker_t *worker)
 {
     UCP_WORKER_GUARD(worker);
-    if (worker->uct.in_progress) {
+    if (ucp_worker_is_in_callback(worker)) {
         ucs_error("a blocking call cannot be made from a callback: use its _nbx form");
     }
-    return !worker->uct.in_progress;
+    return !ucp_worker_is_in_callback(worker);
 }
 
 #define UCP_BLOCK(worker, call) (ucp_may_block(worker) ? ucp_wait(worker, call) : UCS_ERR_BUSY)
@@ -58,7 +58,7 @@ void ucp_ep_destroy(ucp_ep_h ep)
     ucp_worker_t *worker = ep->worker;
 
     UCP_WORKER_GUARD(worker);
-    if (worker->uct.in_progress) {
+    if (ucp_worker_is_in_callback(worker)) {
         ucp_let_go(ucp_ep_close_nbx(ep, &ucp_no_param));
     } else {
         ucp_wait(worker, ucp_ep_close_nbx(ep, &ucp_no_param));

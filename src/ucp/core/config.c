@@ -1,7 +1,7 @@
 /* The public configuration calls, over the option tables of every layer. */
 #include "config.h"
 
-#include "options.h"
+#include <ucp/base/options.h>
 
 #include <ucp/cm/cm.h>
 #include <ucs/settings/global.h>

@@ -1,9 +1,7 @@
-#include "context.h"
-
 #include "config.h"
-#include "report.h"
-#include "request.h"
 
+#include <ucp/base/report.h>
+#include <ucp/base/request.h>
 #include <ucp/rma/mem.h>
 #include <ucs/debug/log.h>
 #include <ucs/host/random.h>
@@ -72,6 +70,8 @@ ucs_status_t ucp_init_version(unsigned api_major, unsigned api_minor, const ucp_
     context->request_init = ucp_field(params, UCP_PARAM_FIELD_REQUEST_INIT, request_init, NULL);
     context->request_cleanup =
         ucp_field(params, UCP_PARAM_FIELD_REQUEST_CLEANUP, request_cleanup, NULL);
+    context->local_processes = (unsigned)ucs_min(
+        ucp_field(params, UCP_PARAM_FIELD_ESTIMATED_NUM_PPN, estimated_num_ppn, 0), UINT16_MAX);
     context->is_shared = ucp_field(params, UCP_PARAM_FIELD_MT_WORKERS_SHARED, mt_workers_shared, 0);
     context->estimated_peers =
         ucp_field(params, UCP_PARAM_FIELD_ESTIMATED_NUM_EPS, estimated_num_eps, 0);
@@ -125,25 +125,4 @@ ucs_status_t ucp_context_query(ucp_context_h context, ucp_context_attr_t *attr)
         attr->device_counter_size = sizeof(uint64_t);
     }
     return UCS_OK;
-}
-
-ucs_status_t ucp_context_require(const ucp_context_t *context, uint64_t features, const char *call)
-{
-    static const char *const names[] = {"TAG", "RMA", "AMO32", "AMO64", "WAKEUP", "STREAM", "AM"};
-
-    if (context->features & features) {
-        return UCS_OK;
-    }
-    ucs_error("%s needs UCP_FEATURE_%s: ask for it in ucp_init", call,
-              names[__builtin_ctzll(features)]);
-    return UCS_ERR_INVALID_PARAM;
-}
-
-void ucp_entity_name(char *name, const char *given, const void *entity)
-{
-    if (given != NULL) {
-        snprintf(name, UCP_ENTITY_NAME_MAX, "%s", given);
-    } else {
-        snprintf(name, UCP_ENTITY_NAME_MAX, "%p", entity);
-    }
 }

@@ -1,14 +1,14 @@
-/* A worker's state, on request or on a signal, and its counters. */
-#include "conn.h"
-#include "info.h"
+/* A worker's state, and its counters. */
+#include "core.h"
 
-#include <ucs/debug/signals.h>
+#include <ucp/conn/flush.h>
+#include <ucp/stream/stream.h>
+#include <ucp/tag/match.h>
 
 #include <inttypes.h>
 #include <unistd.h>
 
-#define UCP_DUMP_PERIOD (250 * UCS_MSEC)
-#define UCP_DUMP_LINES  32 /* of each list */
+#define UCP_DUMP_LINES 32 /* of each list */
 
 typedef struct {
     FILE *stream;
@@ -64,10 +64,12 @@ static void ucp_dump_tags(const ucp_tag_match_t *tags, FILE *stream)
 
 static void ucp_dump_conn(const ucp_conn_t *conn, FILE *stream)
 {
-    const ucs_list_t *lists[] = {&conn->pending, &conn->bulk,     &conn->held,
-                                 &conn->waiting, &conn->canceled, &conn->stream_receives};
-    ucp_listing_t listing     = {stream, 0};
-    bool is_idle              = ucp_conn_is_flushed(conn) && conn->close_request == NULL;
+    static const ucs_list_t none = {(ucs_list_t *)&none, (ucs_list_t *)&none};
+    const ucs_list_t *lists[]    = {
+           &conn->pending, &conn->bulk,     &conn->held,
+           &conn->waiting, &conn->canceled, conn->stream != NULL ? &conn->stream->receives : &none};
+    ucp_listing_t listing = {stream, 0};
+    bool is_idle          = ucp_conn_is_flushed(conn) && conn->close_request == NULL;
 
     for (size_t i = 0; i < ucs_array_size(lists); i++) {
         is_idle &= ucs_list_is_empty(lists[i]);
@@ -77,10 +79,9 @@ static void ucp_dump_conn(const ucp_conn_t *conn, FILE *stream)
     }
     fprintf(stream, "#   peer %016" PRIx64 " over %s: %s%s, %u writes unacknowledged\n",
             conn->ep->peer_id, conn->lane != NULL ? conn->lane->resource->transport : "no lane",
-            conn->status != UCS_OK ? ucs_status_string(conn->status)
-            : conn->is_greeted     ? "connected"
-                                   : "connecting",
-            conn->close_request != NULL ? ", closing" : "", conn->writes_sent - conn->writes_acked);
+            conn->status != UCS_OK ? ucs_status_string(conn->status) : ucp_conn_state_name(conn),
+            conn->close_request != NULL ? ", closing" : "",
+            conn->order.writes_sent - conn->order.writes_acked);
     for (size_t i = 0; i < ucs_array_size(lists); i++) {
         ucs_list_for_each(ucp_request_t, request, lists[i], link) {
             if (!ucp_listing_has_room(&listing)) {
@@ -112,7 +113,7 @@ void ucp_worker_print_info(ucp_worker_h worker, FILE *stream)
     fprintf(stream, "#\n# UCP worker %s\n#\n#   connections: %u\n", worker->name,
             worker->conn_ids.count);
     ucp_dump_counters(worker, stream);
-    ucp_dump_tags(&worker->tags, stream);
+    ucp_dump_tags(ucp_worker_tags(worker), stream);
     for (uint32_t i = 0; i < worker->conn_ids.capacity; i++) {
         if (worker->conn_ids.slots[i].object != NULL) {
             ucp_dump_conn(worker->conn_ids.slots[i].object, stream);
@@ -122,45 +123,14 @@ void ucp_worker_print_info(ucp_worker_h worker, FILE *stream)
     funlockfile(stream);
 }
 
-static unsigned ucp_dump_tick(uct_poller_t *poller, ucs_time_t now)
-{
-    ucp_worker_t *worker = ucs_container_of(poller, ucp_worker_t, dump_poller);
-    unsigned requests    = ucs_debug_dump_requests();
-
-    if (worker->dumps_seen != requests) {
-        worker->dumps_seen = requests;
-        ucp_worker_print_info(worker, stderr);
-    }
-    uct_poller_schedule(poller, now + UCP_DUMP_PERIOD);
-    return 0;
-}
-
-/* Any thread may take the signal, so a sleeping worker has to look by the clock. */
-static ucs_status_t ucp_dump_arm(uct_poller_t *poller, ucs_time_t *deadline)
-{
-    *deadline = ucs_min(*deadline, poller->next_tick);
-    return UCS_OK;
-}
-
-void ucp_info_worker_created(ucp_worker_t *worker)
-{
-    static const uct_poller_ops_t ops = {NULL, ucp_dump_tick, ucp_dump_arm};
-
-    if (ucs_debug_dump_enabled()) {
-        worker->dumps_seen = ucs_debug_dump_requests();
-        uct_poller_add(&worker->uct, &worker->dump_poller, &ops);
-        uct_poller_schedule(&worker->dump_poller, 0);
-    }
-}
-
-void ucp_info_worker_ending(ucp_worker_t *worker)
+void ucp_dump_last_words(ucp_worker_t *worker)
 {
     if (worker->context->config.counters) {
         ucp_dump_counters(worker, stderr);
     }
     if (ucs_log_level >= UCS_LOG_LEVEL_DIAG) {
         size_t requests = ucs_mpool_in_use(&worker->requests);
-        size_t messages = ucs_list_length(&worker->tags.unexpected);
+        size_t messages = ucs_list_length(&ucp_worker_tags(worker)->unexpected);
         if (requests + messages > 0) {
             ucs_diag("worker %s ends with %zu requests unfreed and %zu messages unreceived",
                      worker->name, requests, messages);

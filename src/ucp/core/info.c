@@ -1,27 +1,30 @@
 /* The paths that were chosen, and why. */
-#include "info.h"
+#include "core.h"
 
-#include "conn.h"
-#include "report.h"
-#include "route.h"
-
+#include <ucp/base/report.h>
 #include <ucp/cm/cm.h>
-#include <ucp/rma/mem.h>
 #include <ucs/settings/values.h>
 
 #include <stdlib.h>
 #include <unistd.h>
 
-static void ucp_print_ranges(FILE *stream, const char *operation, size_t threshold,
-                             const char *below, const char *above)
+static void ucp_print_protocols(FILE *stream, const ucp_path_t *path, ucp_layout_t remote)
 {
-    if (threshold == UCS_OPTION_INF) {
-        fprintf(stream, "#   %-18s 0..inf: %s\n", operation, below);
-    } else if (threshold == 0) {
-        fprintf(stream, "#   %-18s 0..inf: %s\n", operation, above);
-    } else {
-        fprintf(stream, "#   %-18s 0..%zu: %s\n#   %-18s %zu..inf: %s\n", operation, threshold - 1,
-                below, operation, threshold, above);
+    static const struct {
+        const char *name;
+        ucp_operation_t operation;
+        ucp_layout_t local;
+    } rows[] = {
+        {"tag and am:", UCP_OPERATION_SEND, UCP_LAYOUT_FLAT},
+        {"blocking tag send:", UCP_OPERATION_BLOCKING_SEND, UCP_LAYOUT_FLAT},
+        {"eager am:", UCP_OPERATION_EAGER_SEND, UCP_LAYOUT_FLAT},
+        {"derived datatype:", UCP_OPERATION_SEND, UCP_LAYOUT_PACKED},
+        {"put:", UCP_OPERATION_PUT, UCP_LAYOUT_FLAT},
+        {"get:", UCP_OPERATION_GET, UCP_LAYOUT_FLAT},
+    };
+
+    for (size_t i = 0; i < ucs_array_size(rows); i++) {
+        ucp_protocol_print(stream, rows[i].name, path, rows[i].operation, rows[i].local, remote);
     }
 }
 
@@ -29,31 +32,17 @@ static void ucp_print_path(FILE *stream, const ucp_ep_t *ep, const uct_iface_t *
 {
     const uct_lane_t *lane         = ep->conn->lane;
     const uct_resource_t *resource = lane != NULL ? lane->resource : iface->domain->resources;
-    unsigned scheme                = ep->worker->context->config.rndv_scheme;
-    bool can_get     = lane != NULL ? lane->caps & UCT_LANE_CAP_GET : iface->transport->get != NULL;
-    size_t threshold = ucp_rndv_threshold(ep->worker, iface, ep->address, 0);
-    size_t blocking  = ucp_rndv_threshold(ep->worker, iface, ep->address,
-                                          ep->worker->context->config.rndv_blocking_thresh);
-    char why[1024]   = "";
+    bool can_get = lane != NULL ? lane->caps & UCT_LANE_CAP_GET : iface->transport->get != NULL;
+    ucp_path_t path =
+        lane != NULL ? ep->conn->path
+                     : ucp_path_describe(&ep->worker->context->config, iface, NULL, ep->address);
+    char why[1024] = "";
 
     fprintf(stream, "#   transport: %s/%s\n", resource->transport, resource->device);
-    ucp_print_ranges(stream, "tag and am:", threshold, "eager",
-                     !can_get || scheme == UCP_RNDV_SCHEME_AM ? "rendezvous by messages"
-                     : scheme == UCP_RNDV_SCHEME_PUT_ZCOPY || scheme == UCP_RNDV_SCHEME_PUT_PPLN
-                         ? "rendezvous, zero-copy write"
-                         : "rendezvous, zero-copy read");
-    if (ucp_rndv_threshold(ep->worker, iface, ep->address, iface->max_eager_limit) > threshold) {
-        ucp_print_ranges(stream, "busy tag sender:", iface->max_eager_limit,
-                         "eager, while that measures faster", "rendezvous");
-    }
-    if (blocking > threshold) {
-        ucp_print_ranges(stream, "blocking tag send:", blocking, "eager", "rendezvous");
-    }
-    ucp_print_ranges(
-        stream, "put and get:", can_get ? ucp_zcopy_threshold(ep->worker, iface) : UCS_OPTION_INF,
-        "messages", "zero-copy");
+    ucp_print_protocols(stream, &path, can_get ? UCP_LAYOUT_FLAT : UCP_LAYOUT_PACKED);
     if (iface->transport->mem_attach != NULL) {
-        fprintf(stream, "#   memory from UCP_MEM_MAP_ALLOCATE: loads and stores, at any size\n");
+        ucp_protocol_print(stream, "allocated memory:", &path, UCP_OPERATION_PUT, UCP_LAYOUT_FLAT,
+                           UCP_LAYOUT_MAPPED);
     }
     if (!can_get && iface->transport->get != NULL) {
         fprintf(stream,
@@ -65,12 +54,12 @@ static void ucp_print_path(FILE *stream, const ucp_ep_t *ep, const uct_iface_t *
     if (*why != '\0') {
         fprintf(stream, "#   passed over: %s\n", why);
     }
-    if (ep->conn->tried != NULL) {
-        fprintf(stream, "#   failed to connect: %s\n", ep->conn->tried);
+    if (ep->conn->dialing.tried != NULL) {
+        fprintf(stream, "#   failed to connect: %s\n", ep->conn->dialing.tried);
     }
 }
 
-void ucp_info_connected(const ucp_conn_t *conn)
+static void ucp_info_connected(ucp_conn_t *conn)
 {
     const uct_lane_t *lane = conn->lane;
     ucp_worker_t *worker   = conn->worker;
@@ -99,6 +88,8 @@ void ucp_info_connected(const ucp_conn_t *conn)
         free(text);
     }
 }
+
+const ucp_feature_t ucp_info_feature = {.on = {[UCP_EVENT_OPENED] = ucp_info_connected}};
 
 /* Open MPI reads the resource lines, to decide whether to use UCX at all. */
 void ucp_context_print_info(ucp_context_h context, FILE *stream)
@@ -179,8 +170,8 @@ static void ucp_ep_list_transports(const ucp_ep_t *ep, ucp_transports_t *list)
 
     list->num_entries = 0;
     for (unsigned i = 0; i < UCP_MAX_LANES; i++) {
-        if (ep->conn->lanes[i].lane != NULL) {
-            ucp_transports_add(list, room, ep->conn->lanes[i].lane->resource);
+        if (ep->conn->lanes[i] != NULL) {
+            ucp_transports_add(list, room, ep->conn->lanes[i]->resource);
         }
     }
     if (list->num_entries == 0 && iface != NULL) {

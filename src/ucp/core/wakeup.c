@@ -1,5 +1,5 @@
 /* Sleeping until a worker has work. */
-#include "worker.h"
+#include "core.h"
 
 #include <ucs/debug/log.h>
 #include <ucs/host/sys.h>
@@ -50,15 +50,6 @@ ucs_status_t ucp_worker_signal(ucp_worker_h worker)
     return status;
 }
 
-void ucp_worker_disarm(ucp_worker_t *worker)
-{
-    worker->armed = false;
-    /* With one thread, a progress call shows that the sleep is over. */
-    if (worker->is_locking || !worker->uct.in_progress) {
-        eventfd_write(worker->signal_fd, 1);
-    }
-}
-
 ucs_status_t ucp_worker_arm(ucp_worker_h worker)
 {
     ucs_status_t status = ucp_context_require(worker->context, UCP_FEATURE_WAKEUP, __func__);
@@ -68,7 +59,8 @@ ucs_status_t ucp_worker_arm(ucp_worker_h worker)
         return status;
     }
     UCP_WORKER_GUARD(worker);
-    if (eventfd_read(worker->signal_fd, &signals) == 0 || !ucs_list_is_empty(&worker->needy) ||
+    if (worker->is_stepped_out || worker->is_inherited ||
+        eventfd_read(worker->signal_fd, &signals) == 0 || !ucs_list_is_empty(&worker->needy) ||
         !ucs_list_is_empty(&worker->deferred)) {
         return UCS_ERR_BUSY;
     }

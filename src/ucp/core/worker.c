@@ -1,42 +1,82 @@
-#include "worker.h"
-
-#include "conn.h"
-#include "info.h"
+/* Putting a worker together from its transports and features, and driving it. */
+#include "core.h"
 
 #include <ucp/am/am.h>
+#include <ucp/base/report.h>
 #include <ucp/cm/cm.h>
 #include <ucp/proto/eager.h>
 #include <ucp/proto/rndv.h>
-#include <ucp/rma/target.h>
+#include <ucp/rma/rma.h>
 #include <ucp/stream/stream.h>
-#include <ucp/tag/recv.h>
+#include <ucp/tag/tag.h>
 
 #include <stdlib.h>
+
+typedef struct {
+    ucp_worker_t super;
+    ucp_tag_match_t tags;
+} ucp_whole_worker_t;
+
+_Static_assert(offsetof(ucp_whole_worker_t, tags) == sizeof(ucp_worker_t), "see ucp_worker_tags");
+
+static const ucp_feature_t *const ucp_features[] = {
+    &ucp_conn_feature, &ucp_eager_feature,  &ucp_rndv_feature, &ucp_tag_feature,  &ucp_am_feature,
+    &ucp_cm_feature,   &ucp_stream_feature, &ucp_rma_feature,  &ucp_info_feature, NULL};
+
+static void ucp_worker_step_out(uct_worker_t *uct)
+{
+    ucp_worker_t *worker = ucp_worker_of(uct);
+
+    worker->is_stepped_out = true;
+    ucp_worker_unlock(worker);
+}
+
+static void ucp_worker_step_in(uct_worker_t *uct)
+{
+    ucp_worker_t *worker = ucp_worker_of(uct);
+
+    ucp_worker_lock(worker);
+    worker->is_stepped_out = false;
+}
+
+static const uct_upcalls_t ucp_upcalls = {
+    .accepted = ucp_lane_on_accepted,
+    .place    = ucp_lane_on_place,
+    .placed   = ucp_lane_on_placed,
+    .writable = ucp_lane_on_writable,
+    .failed   = ucp_lane_on_failed,
+    .closed   = ucp_lane_on_closed,
+    .step_out = ucp_worker_step_out,
+    .step_in  = ucp_worker_step_in,
+};
 
 static void ucp_handle_unknown(uct_lane_t *lane, const void *data, size_t length)
 {
     ucp_conn_reject_message(lane->owner, "message id");
 }
 
-static const uct_handler_t ucp_handlers[UCP_MSG_COUNT] = {
-    [UCP_MSG_NOTICE] = ucp_conn_handle_notice,  [UCP_MSG_TAG] = ucp_tag_handle_whole,
-    [UCP_MSG_TAG_FIRST] = ucp_tag_handle_first, [UCP_MSG_TAG_RTS] = ucp_tag_handle_rts,
-    [UCP_MSG_AM] = ucp_am_handle_whole,         [UCP_MSG_AM_FIRST] = ucp_am_handle_first,
-    [UCP_MSG_MORE] = ucp_sink_handle_more,      [UCP_MSG_STREAM] = ucp_stream_handle_data,
-    [UCP_MSG_RTR] = ucp_rndv_handle_rtr,        [UCP_MSG_DATA] = ucp_rndv_handle_data,
-    [UCP_MSG_DONE] = ucp_rndv_handle_done,      [UCP_MSG_PUT] = ucp_target_handle_put,
-    [UCP_MSG_GET] = ucp_target_handle_get,      [UCP_MSG_ATOMIC] = ucp_target_handle_atomic,
-};
+static void ucp_worker_add_features(ucp_worker_t *worker)
+{
+    for (unsigned id = 0; id < UCT_MESSAGE_IDS; id++) {
+        worker->uct.handlers[id] = ucp_handle_unknown;
+    }
+    worker->features = ucp_features;
+    for (const ucp_feature_t *const *feature = ucp_features; *feature != NULL; feature++) {
+        for (const ucp_message_kind_t *kind = (*feature)->messages;
+             kind != NULL && kind->handle != NULL; kind++) {
+            worker->messages[kind->id]           = kind;
+            worker->uct.handlers[kind->id]       = kind->handle;
+            worker->uct.burst_handlers[kind->id] = kind->handle_burst;
+        }
+    }
+    ucp_features_call(worker, worker_init, worker);
+}
 
 static ucs_status_t ucp_worker_open_ifaces(ucp_worker_t *worker)
 {
     const uct_domain_list_t *domains = &worker->context->domains;
 
-    for (unsigned id = 0; id < UCT_MESSAGE_IDS; id++) {
-        worker->uct.handlers[id] = id < UCP_MSG_COUNT ? ucp_handlers[id] : ucp_handle_unknown;
-    }
-    worker->uct.expected_peers              = worker->context->estimated_peers;
-    worker->uct.burst_handlers[UCP_MSG_TAG] = ucp_tag_handle_burst;
+    worker->uct.expected_peers = worker->context->estimated_peers;
     for (unsigned i = 0; i < domains->count; i++) {
         ucs_status_t status = uct_iface_open(domains->domains[i], &worker->uct, (uint8_t)i,
                                              &worker->ifaces[worker->num_ifaces]);
@@ -68,11 +108,11 @@ ucs_status_t ucp_worker_create(ucp_context_h context, const ucp_worker_params_t 
         return UCS_ERR_INVALID_PARAM;
     }
     ucp_worker_t *worker =
-        aligned_alloc(UCS_CACHE_LINE, ucs_align_up(sizeof(*worker), UCS_CACHE_LINE));
+        aligned_alloc(UCS_CACHE_LINE, ucs_align_up(sizeof(ucp_whole_worker_t), UCS_CACHE_LINE));
     if (worker == NULL) {
         return UCS_ERR_NO_MEMORY;
     }
-    memset(worker, 0, sizeof(*worker));
+    memset(worker, 0, sizeof(ucp_whole_worker_t));
     worker->context      = context;
     worker->thread_mode  = mode;
     worker->is_locking   = mode == UCS_THREAD_MODE_MULTI;
@@ -84,17 +124,14 @@ ucs_status_t ucp_worker_create(ucp_context_h context, const ucp_worker_params_t 
     ucs_list_init(&worker->dirty);
     ucs_list_init(&worker->needy);
     ucs_list_init(&worker->deferred);
-    ucs_list_init(&worker->ready_streams);
-    ucs_hash_init(&worker->eps);
-    ucs_hash_init(&worker->peers);
-    ucs_list_init(&worker->closed_peers.peers);
-    ucs_list_init(&worker->lost_peers.peers);
+    ucs_list_init(&worker->link);
+    ucp_eps_init(worker);
     ucp_request_pool_init(worker);
     ucp_desc_pools_init(worker);
-    ucp_tag_match_init(&worker->tags, context->config.max_unexpected);
 
     ucs_status_t status =
         uct_worker_init(&worker->uct, &ucp_upcalls, context->features & UCP_FEATURE_WAKEUP);
+    ucp_worker_add_features(worker);
     if (status == UCS_OK) {
         status = ucp_worker_wakeup_init(worker, params);
     }
@@ -105,48 +142,34 @@ ucs_status_t ucp_worker_create(ucp_context_h context, const ucp_worker_params_t 
         ucp_worker_destroy(worker);
         return status;
     }
-    ucp_info_worker_created(worker);
+    ucp_chores_start(worker);
+    ucp_worker_enlist(worker);
     *worker_p = worker;
     return UCS_OK;
 }
 
-static void ucp_worker_visit_conns(ucp_worker_t *worker, void (*visit)(ucp_conn_t *))
-{
-    for (uint32_t i = 0; i < worker->conn_ids.capacity; i++) {
-        if (worker->conn_ids.slots[i].object != NULL) {
-            visit(worker->conn_ids.slots[i].object);
-        }
-    }
-}
-
-/* The peer may be waiting to hear that its writes have landed. */
-static void ucp_conn_part(ucp_conn_t *conn)
-{
-    if (conn->notice_due && ucp_conn_can_send(conn)) {
-        ucp_conn_send_notice(conn);
-    }
-    ucp_conn_recall_loans(conn);
-}
-
 void ucp_worker_destroy(ucp_worker_h worker)
 {
-    ucp_info_worker_ending(worker);
+    ucp_worker_delist(worker);
+    ucp_report_visits(worker, NULL);
+    ucp_dump_last_words(worker);
     ucp_worker_visit_conns(worker, ucp_conn_part);
+    if (worker->twin_iface != NULL) {
+        uct_iface_close(worker->twin_iface);
+    }
     while (worker->num_ifaces > 0) {
         uct_iface_close(worker->ifaces[--worker->num_ifaces]);
     }
     /* Only now has every peer lost its access to the buffers. */
     ucp_worker_visit_conns(worker, ucp_conn_abandon);
-    ucp_ep_free_all(worker);
-    ucp_cm_destroy(worker);
-    ucp_tag_match_cleanup(&worker->tags, worker);
+    ucp_eps_cleanup(worker);
+    ucp_features_call(worker, worker_cleanup, worker);
     ucp_desc_pools_cleanup(worker);
     ucs_mpool_cleanup(&worker->requests);
     ucs_idtable_cleanup(&worker->request_ids);
     ucs_idtable_cleanup(&worker->conn_ids);
     ucp_worker_wakeup_cleanup(worker);
     uct_worker_cleanup(&worker->uct);
-    free(worker->am_handlers);
     free(worker);
 }
 
@@ -192,6 +215,24 @@ unsigned ucp_worker_progress(ucp_worker_h worker)
 {
     return ucs_unlikely(worker->is_locking) ? ucp_worker_progress_locked(worker)
                                             : ucp_worker_progress_unlocked(worker);
+}
+
+void ucp_request_cancel(ucp_worker_h worker, void *handle)
+{
+    ucp_request_t *request = ucp_request_of(handle);
+
+    UCP_WORKER_GUARD(worker);
+    if (request->status != UCS_INPROGRESS) {
+        return;
+    }
+    if (request->state == UCP_STATE_POSTED) {
+        ucp_tag_unpost(ucp_worker_tags(worker), request);
+        request->info.length = 0;
+        ucp_request_complete(request, UCS_ERR_CANCELED);
+    } else if (request->state == UCP_STATE_STREAM_POSTED && request->data.offset == 0) {
+        ucs_list_del(&request->link);
+        ucp_request_complete(request, UCS_ERR_CANCELED);
+    }
 }
 
 ucs_status_t ucp_worker_query(ucp_worker_h worker, ucp_worker_attr_t *attr)

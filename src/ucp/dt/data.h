@@ -44,11 +44,14 @@ UCS_INLINE ucp_datatype_t ucp_param_datatype(const ucp_request_param_t *param)
                                                             : ucp_dt_make_contig(1);
 }
 
-/* A binary built against UCX 1.13 means "unknown" by the value that is now RDMA. */
+/* "Unknown" is the last of its enumeration, so binaries built against older headers mean it by 5, 6
+ * or 9. */
 UCS_INLINE bool ucp_memory_type_is_host(ucs_memory_type_t type)
 {
-    return type == UCS_MEMORY_TYPE_HOST || type == UCS_MEMORY_TYPE_UNKNOWN ||
-           type == UCS_MEMORY_TYPE_RDMA;
+    const unsigned host_or_unknown = UCS_BIT(UCS_MEMORY_TYPE_HOST) | UCS_BIT(5) | UCS_BIT(6) |
+                                     UCS_BIT(9) | UCS_BIT(UCS_MEMORY_TYPE_UNKNOWN);
+
+    return type <= UCS_MEMORY_TYPE_UNKNOWN && (host_or_unknown & UCS_BIT(type));
 }
 
 UCS_INLINE bool ucp_datatype_is_bytes(ucp_datatype_t datatype, size_t count, size_t *length)

@@ -21,7 +21,8 @@ ucs_status_t ucp_request_send_piece(ucp_request_t *request, uct_lane_t *lane, ui
         message.pack    = NULL;
     }
     ucs_status_t status = ucp_request_posted(
-        request, lane->iface->transport->send(lane, &message, ucp_request_post(request)));
+        request, (lane == request->conn->lane ? request->conn->send : lane->iface->transport->send)(
+                     lane, &message, ucp_request_post(request)));
     if (status != UCS_OK) {
         return status;
     }
@@ -58,6 +59,7 @@ static void ucp_eager_on_left(ucp_request_t *request)
 ucs_status_t ucp_eager_sent(ucp_request_t *request)
 {
     request->conn->counts[UCP_COUNT_EAGER]++;
+    ucp_conn_note_sent(request->conn);
     ucp_request_drain(request, UCP_STATE_LEAVING, ucp_eager_on_left);
     return UCS_OK;
 }
@@ -67,9 +69,15 @@ ucs_status_ptr_t ucp_eager_send_now(ucp_ep_t *ep, uint8_t id, uint64_t header, c
 {
     ucs_status_t status = ucp_ep_open(ep);
 
-    if (status == UCS_OK &&
-        !ucp_conn_try_send(ep->conn, id, &header, sizeof(header), payload, length)) {
-        status = UCS_ERR_NO_RESOURCE;
+    if (status == UCS_OK) {
+        ucp_conn_t *conn = ep->conn;
+        if ((!conn->order.may_be_overtaken ||
+             ucp_fence_allows(conn, NULL, ep->worker->fence_epoch, true)) &&
+            ucp_conn_try_send(conn, id, &header, sizeof(header), payload, length)) {
+            ucp_conn_note_sent(conn);
+        } else {
+            status = UCS_ERR_NO_RESOURCE;
+        }
     }
     ucp_worker_rouse(ep->worker);
     return ucp_param_result(param, status);
@@ -110,7 +118,7 @@ static void ucp_sink_feed(ucp_conn_t *conn, const void *data, size_t length)
 {
     ucp_sink_t *sink = &conn->sink;
 
-    if (length > sink->left || sink->is_placing) {
+    if (length > sink->left || sink->placing.count > 0) {
         ucp_conn_reject_message(conn, "fragment");
         return;
     }
@@ -140,22 +148,23 @@ void ucp_sink_handle_first(ucp_conn_t *conn, const void *data, size_t length, si
     ucp_sink_feed(conn, (const char *)data + header_length, length - header_length);
 }
 
-/* A caller whose only receive has ended may be about to post the next. Reading on would store the
- * messages that follow, at one more copy each, for as long as the sender keeps ahead. */
-void ucp_sink_handle_more(uct_lane_t *lane, const void *data, size_t length)
+static void ucp_sink_handle_more(uct_lane_t *lane, const void *data, size_t length)
 {
-    ucp_conn_t *conn       = lane->owner;
-    const ucp_sink_t *sink = &conn->sink;
-    bool is_awaited =
-        sink->request != NULL || (sink->desc != NULL && (sink->desc->flags & UCP_DESC_CONSUMED));
-
-    ucp_sink_feed(conn, data, length);
-    lane->wants_pause =
-        is_awaited && !ucp_sink_is_open(sink) && ucp_tag_none_posted(&conn->worker->tags);
+    ucp_sink_feed(lane->owner, data, length);
 }
 
-void *ucp_sink_place(ucp_conn_t *conn, const void *header, size_t length, ucp_sink_opener_t open)
+static void ucp_sink_on_placed(uct_completion_t *comp)
 {
+    ucp_conn_t *conn = ucs_container_of(comp, ucp_conn_t, sink.placing);
+
+    if (conn->sink.left == 0) {
+        ucp_sink_close(conn, UCS_OK);
+    }
+}
+
+void *ucp_sink_place(uct_lane_t *lane, const void *header, size_t length, ucp_sink_opener_t open)
+{
+    ucp_conn_t *conn = lane->owner;
     ucp_sink_t *sink = &conn->sink;
     char *dest       = NULL;
 
@@ -166,7 +175,7 @@ void *ucp_sink_place(ucp_conn_t *conn, const void *header, size_t length, ucp_si
         open(conn, header, length);
         sink->has_seen_first = true;
     }
-    if (length > sink->left || sink->is_placing) {
+    if (length > sink->left || sink->placing.count > 0) {
         return NULL;
     }
     if (sink->desc != NULL) {
@@ -180,20 +189,28 @@ void *ucp_sink_place(ucp_conn_t *conn, const void *header, size_t length, ucp_si
         return NULL;
     }
     sink->left -= length;
-    sink->is_placing     = true;
+    sink->placing        = (uct_completion_t){ucp_sink_on_placed, 1, UCS_OK};
+    lane->landing        = &sink->placing;
     sink->has_seen_first = false;
     return dest;
 }
 
-void ucp_sink_placed(ucp_conn_t *conn)
+static void *ucp_sink_place_more(uct_lane_t *lane, const void *header, size_t length)
 {
-    conn->sink.is_placing = false;
-    if (conn->sink.left == 0) {
-        ucp_sink_close(conn, UCS_OK);
-    }
+    return ucp_sink_place(lane, NULL, length, NULL);
 }
 
-void ucp_sink_fail(ucp_conn_t *conn)
+/* Teardown has ended the sink's request. */
+static void ucp_sink_fail(ucp_conn_t *conn)
 {
     ucp_sink_close(conn, conn->status);
 }
+
+const ucp_feature_t ucp_eager_feature = {
+    .messages =
+        (const ucp_message_kind_t[]){
+            {UCP_MSG_MORE, ucp_sink_handle_more, .place = ucp_sink_place_more},
+            {0},
+        },
+    .on = {[UCP_EVENT_DEAD] = ucp_sink_fail},
+};

@@ -3,7 +3,9 @@
 #ifndef UCP_PROTO_EAGER_H_
 #define UCP_PROTO_EAGER_H_
 
-#include <ucp/core/conn.h>
+#include <ucp/conn/flush.h>
+
+extern const ucp_feature_t ucp_eager_feature;
 
 /* A longer message goes as fragments, which the receiver can place with no copy. */
 #define UCP_MAX_WHOLE (16 * UCS_KIB)
@@ -48,13 +50,8 @@ void ucp_sink_open_desc(ucp_conn_t *conn, ucp_desc_t *desc, size_t length,
 
 void ucp_sink_handle_first(ucp_conn_t *conn, const void *data, size_t length, size_t header_length,
                            ucp_sink_opener_t open);
-void ucp_sink_handle_more(uct_lane_t *lane, const void *data, size_t length);
 
 /* Where a fragment's bytes may land, or NULL. `open` is NULL for a MORE. */
-void *ucp_sink_place(ucp_conn_t *conn, const void *header, size_t length, ucp_sink_opener_t open);
-void ucp_sink_placed(ucp_conn_t *conn);
-
-/* After teardown, which has ended the sink's request. */
-void ucp_sink_fail(ucp_conn_t *conn);
+void *ucp_sink_place(uct_lane_t *lane, const void *header, size_t length, ucp_sink_opener_t open);
 
 #endif

@@ -10,19 +10,12 @@ static const ucp_core_config_t *ucp_rndv_config(const ucp_request_t *request)
     return &request->worker->context->config;
 }
 
-static bool ucp_rndv_prefers_put(const ucp_request_t *request)
+/* `has_keys`: the peer's buffer can be reached, as far as this end knows. */
+static ucp_protocol_t ucp_rndv_protocol(const ucp_request_t *request, bool has_keys)
 {
-    unsigned scheme = ucp_rndv_config(request)->rndv_scheme;
-
-    /* A peer that is stopped in the middle of a put would hold up the teardown. */
-    return (scheme == UCP_RNDV_SCHEME_PUT_ZCOPY || scheme == UCP_RNDV_SCHEME_PUT_PPLN) &&
-           !request->conn->lane->watched;
-}
-
-static bool ucp_rndv_may_zcopy(const ucp_request_t *request)
-{
-    return ucp_data_is_flat(&request->data) && request->data.length > 0 &&
-           ucp_rndv_config(request)->rndv_scheme != UCP_RNDV_SCHEME_AM;
+    return ucp_protocol_choose(&request->conn->path, UCP_OPERATION_RENDEZVOUS, request->data.length,
+                               ucp_data_layout(&request->data),
+                               has_keys ? UCP_LAYOUT_FLAT : UCP_LAYOUT_PACKED);
 }
 
 static ucs_status_t ucp_rndv_begin_offer(ucp_request_t *request, ucp_wire_offer_t *offer)
@@ -31,6 +24,7 @@ static ucs_status_t ucp_rndv_begin_offer(ucp_request_t *request, ucp_wire_offer_
 
     offer->id       = request->id;
     offer->length   = request->data.length;
+    offer->era      = request->conn->rails.era;
     offer->flags    = request->offer_flags;
     offer->num_keys = 0;
     return status;
@@ -39,6 +33,7 @@ static ucs_status_t ucp_rndv_begin_offer(ucp_request_t *request, ucp_wire_offer_
 static void ucp_rndv_take_offer(ucp_request_t *request, const ucp_wire_offer_t *offer)
 {
     request->peer_id     = offer->id;
+    request->era         = offer->era;
     request->num_keys    = offer->num_keys;
     request->offer_flags = ucp_data_is_flat(&request->data) ? offer->flags & UCP_OFFER_STRIPED : 0;
     memcpy(request->keys, offer->keys, offer->num_keys * sizeof(ucp_wire_key_t));
@@ -48,7 +43,7 @@ static ucs_status_t ucp_rndv_advance_zcopy(ucp_request_t *request, bool is_put,
                                            ucp_request_func_t then)
 {
     ucp_zcopy_t zcopy = {request->keys, request->num_keys, ucp_rndv_config(request)->max_rndv_rails,
-                         is_put};
+                         is_put, NULL};
     ucs_status_t status = ucp_zcopy_advance(request, &zcopy);
 
     if (status == UCS_OK) {
@@ -84,8 +79,8 @@ ucs_status_t ucp_rndv_offer(ucp_request_t *request, ucp_wire_offer_t *offer)
 {
     ucp_conn_t *conn = request->conn;
 
-    if (!conn->has_rails) {
-        ucp_conn_open_rails(conn);
+    if (!conn->rails.are_open) {
+        ucp_rails_open(conn);
     }
     if (request->data.kind == UCP_DATA_GENERIC) {
         request->offer_flags = UCP_OFFER_PACKED;
@@ -94,20 +89,19 @@ ucs_status_t ucp_rndv_offer(ucp_request_t *request, ucp_wire_offer_t *offer)
         request->offer_flags = UCP_OFFER_STRIPED;
     }
     ucs_status_t status = ucp_rndv_begin_offer(request, offer);
-    if (ucp_rndv_may_zcopy(request)) {
+    if (ucp_rndv_protocol(request, true) != UCP_PROTOCOL_RNDV_MESSAGES) {
         ucp_zcopy_lend(request, offer, UCT_ACCESS_READ);
     }
     return status;
 }
 
-void ucp_rndv_offered(ucp_request_t *request, bool is_urgent)
+void ucp_rndv_offered(ucp_request_t *request)
 {
     request->conn->counts[UCP_COUNT_RNDV]++;
     request->flags |= UCP_REQUEST_EXPOSED | UCP_REQUEST_UNACKED;
     ucp_request_wait(request, UCP_STATE_RTS_SENT);
-    if (!is_urgent) {
-        ucp_request_unissue(request); /* a flush must not wait for the peer to post a receive */
-    }
+    ucp_conn_note_sent(request->conn);
+    ucp_request_unissue(request); /* a flush must not wait for the peer to post a receive */
 }
 
 /* Offers the next piece to each lane in turn, so that a faster one takes more. */
@@ -118,9 +112,16 @@ static ucs_status_t ucp_rndv_send_stripe(ucp_request_t *request, const ucp_wire_
 
     for (unsigned i = 0; i < UCP_MAX_LANES && status == UCS_ERR_NO_RESOURCE; i++) {
         uct_lane_t *lane = ucp_conn_live_lane(conn, request->next_lane++ % UCP_MAX_LANES);
-        if (lane != NULL && lane->iface->transport == conn->lane->iface->transport) {
-            status = ucp_request_send_piece(request, lane, UCP_MSG_DATA, header, sizeof(*header),
-                                            UCP_DATA_STRIPE);
+        if (lane == NULL || (lane != conn->lane && !ucp_lane_is_rail(lane))) {
+            continue;
+        }
+        status = ucp_request_send_piece(request, lane, UCP_MSG_DATA, header, sizeof(*header),
+                                        UCP_DATA_STRIPE);
+        if (status == UCS_OK) {
+            ucp_link_report_working(conn, lane);
+        } else if (status != UCS_ERR_NO_RESOURCE && lane != conn->lane) {
+            ucp_rails_on_failed(conn, lane, status);
+            status = UCS_ERR_NO_RESOURCE;
         }
     }
     return status;
@@ -144,6 +145,9 @@ ucs_status_t ucp_rndv_advance_data(ucp_request_t *request)
         request->flags |= UCP_REQUEST_UNACKED;
         ucp_request_wait(request, UCP_STATE_WAIT_ATS);
     } else {
+        if (request->flags & UCP_REQUEST_EXPOSED) {
+            ucp_conn_note_sent(request->conn);
+        }
         ucp_request_drain(request, UCP_STATE_LEAVING, ucp_request_finish);
     }
     return UCS_OK;
@@ -163,28 +167,56 @@ static ucs_status_t ucp_rndv_advance_put(ucp_request_t *request)
     return ucp_rndv_advance_zcopy(request, true, ucp_rndv_on_put);
 }
 
-void ucp_rndv_handle_rtr(uct_lane_t *lane, const void *data, size_t length)
+/* Either end starts a striped transfer again on the main lane, once its posts have drained. */
+static void ucp_rndv_rewind(ucp_request_t *request)
+{
+    request->flags &= ~UCP_REQUEST_REPEATABLE;
+    request->comp.status = UCS_OK;
+    request->data.offset = 0;
+    request->offer_flags = 0;
+}
+
+static void ucp_rndv_send_again(ucp_request_t *request)
+{
+    ucp_rndv_rewind(request);
+    ucp_request_continue(request, UCP_STATE_SENDING_DATA, ucp_rndv_advance_data);
+}
+
+static void ucp_rndv_handle_rtr(uct_lane_t *lane, const void *data, size_t length)
 {
     const ucp_wire_offer_t *offer = (const void *)((const char *)data + sizeof(uint64_t));
     ucp_conn_t *conn              = lane->owner;
     ucp_request_t *request        = ucp_rndv_addressee(conn, data, length);
+    bool is_again =
+        request != NULL && (request->offer_flags & UCP_OFFER_STRIPED) &&
+        (request->state == UCP_STATE_SENDING_DATA || request->state == UCP_STATE_WAIT_ATS);
 
     if (request == NULL || !ucp_wire_offer_is_valid(offer, length - sizeof(uint64_t)) ||
-        request->state != UCP_STATE_RTS_SENT || offer->length != request->data.length) {
+        (request->state != UCP_STATE_RTS_SENT && !is_again) ||
+        offer->length != request->data.length) {
         ucp_rndv_refuse(conn, data, length, "RTR");
         return;
     }
     request->flags &= ~UCP_REQUEST_UNACKED;
-    request->send_flags = UCT_SEND_NOW;
-    ucp_rndv_take_offer(request, offer);
-    if (request->num_keys > 0 && ucp_rndv_may_zcopy(request)) {
-        ucp_request_continue(request, UCP_STATE_PUTTING, ucp_rndv_advance_put);
-    } else {
-        ucp_request_continue(request, UCP_STATE_SENDING_DATA, ucp_rndv_advance_data);
+    request->send_flags = 0;
+    if (is_again) {
+        request->peer_id = offer->id;
+        ucp_request_drain(request, UCP_STATE_LEAVING, ucp_rndv_send_again);
+        return;
     }
+    ucp_rndv_take_offer(request, offer);
+    if (ucp_rndv_protocol(request, request->num_keys > 0) != UCP_PROTOCOL_RNDV_MESSAGES) {
+        ucp_request_continue(request, UCP_STATE_PUTTING, ucp_rndv_advance_put);
+        return;
+    }
+    if (request->offer_flags & UCP_OFFER_STRIPED) {
+        request->flags |= UCP_REQUEST_REPEATABLE;
+        request->era = conn->rails.era;
+    }
+    ucp_request_continue(request, UCP_STATE_SENDING_DATA, ucp_rndv_advance_data);
 }
 
-void ucp_rndv_handle_done(uct_lane_t *lane, const void *data, size_t length)
+static void ucp_rndv_handle_done(uct_lane_t *lane, const void *data, size_t length)
 {
     const ucp_wire_done_t *done = data;
     ucp_conn_t *conn            = lane->owner;
@@ -219,13 +251,16 @@ static ucs_status_t ucp_rndv_advance_rtr(ucp_request_t *request)
     if (status != UCS_OK) {
         return status;
     }
-    if (request->num_keys > 0 && ucp_rndv_may_zcopy(request) && ucp_rndv_prefers_put(request)) {
+    if (ucp_rndv_protocol(request, request->num_keys > 0) == UCP_PROTOCOL_RNDV_WRITE) {
         ucp_zcopy_lend(request, &offer, UCT_ACCESS_WRITE);
+        offer.flags = request->offer_flags = 0;
     }
     status = ucp_conn_send(request->conn, UCP_MSG_RTR, &request->peer_id, sizeof(uint64_t), &offer,
                            ucp_wire_offer_size(&offer));
     if (status == UCS_OK) {
-        request->flags |= UCP_REQUEST_EXPOSED | (offer.num_keys > 0 ? UCP_REQUEST_UNACKED : 0);
+        request->flags |= UCP_REQUEST_EXPOSED | (offer.num_keys > 0 ? UCP_REQUEST_UNACKED : 0) |
+                          (offer.flags & UCP_OFFER_STRIPED ? UCP_REQUEST_REPEATABLE : 0);
+        request->era = request->conn->rails.repeated_era;
         ucp_request_wait(request, UCP_STATE_RTR_SENT);
     }
     return status;
@@ -258,8 +293,7 @@ void ucp_rndv_receive(ucp_request_t *request, ucp_conn_t *conn, const ucp_wire_o
     ucp_rndv_take_offer(request, offer);
     if (request->data.length == 0) {
         ucp_rndv_acknowledge(request);
-    } else if (request->num_keys > 0 && ucp_rndv_may_zcopy(request) && conn->lane != NULL &&
-               !ucp_rndv_prefers_put(request)) {
+    } else if (ucp_rndv_protocol(request, request->num_keys > 0) == UCP_PROTOCOL_RNDV_READ) {
         ucp_request_continue(request, UCP_STATE_GETTING, ucp_rndv_advance_get);
     } else {
         ucp_request_continue(request, UCP_STATE_RTR_QUEUED, ucp_rndv_advance_rtr);
@@ -298,7 +332,7 @@ static void ucp_rndv_end_if_full(ucp_request_t *request)
     }
 }
 
-void ucp_rndv_handle_data(uct_lane_t *lane, const void *data, size_t length)
+static void ucp_rndv_handle_data(uct_lane_t *lane, const void *data, size_t length)
 {
     const ucp_wire_data_t *header = data;
     ucp_request_t *request        = NULL;
@@ -320,17 +354,52 @@ void ucp_rndv_handle_data(uct_lane_t *lane, const void *data, size_t length)
     ucp_rndv_end_if_full(request);
 }
 
-void *ucp_rndv_place(ucp_conn_t *conn, const ucp_wire_data_t *header, size_t length,
-                     ucp_request_t **request_p)
+static void *ucp_rndv_place(uct_lane_t *lane, const void *wire, size_t length)
 {
-    ucp_request_t *request = ucp_rndv_find_taker(conn, header, length);
+    const ucp_wire_data_t *header = wire;
+    ucp_request_t *request        = ucp_rndv_find_taker(lane->owner, header, length);
 
     if (request == NULL || !ucp_data_is_flat(&request->data)) {
         return NULL;
     }
-    *request_p = request;
     request->data.offset += length;
-    ucp_request_post(request);
+    lane->landing = ucp_request_post(request);
     ucp_rndv_end_if_full(request);
     return request->data.buffer + header->offset;
 }
+
+static bool ucp_rndv_awaits_stripes(const ucp_request_t *request)
+{
+    return request->state == UCP_STATE_RTR_SENT && (request->offer_flags & UCP_OFFER_STRIPED);
+}
+
+static void ucp_rndv_ask_again(ucp_request_t *request)
+{
+    ucp_rndv_rewind(request);
+    request->num_keys = 0;
+    ucp_request_continue(request, UCP_STATE_RTR_QUEUED, ucp_rndv_advance_rtr);
+}
+
+/* Stripes that are still on their way find no taker, once the request has another id. */
+static void ucp_rndv_start_over(ucp_request_t *request)
+{
+    ucs_idtable_retire(&request->worker->request_ids, request->id);
+    request->id = 0;
+    ucp_request_drain(request, UCP_STATE_RTR_QUEUED, ucp_rndv_ask_again);
+}
+
+static void ucp_rndv_on_renewed(ucp_conn_t *conn)
+{
+    ucp_conn_revisit(conn, ucp_rndv_awaits_stripes, ucp_rndv_start_over);
+}
+
+const ucp_feature_t ucp_rndv_feature = {
+    .messages =
+        (const ucp_message_kind_t[]){
+            {UCP_MSG_RTR, ucp_rndv_handle_rtr},
+            {UCP_MSG_DONE, ucp_rndv_handle_done},
+            {UCP_MSG_DATA, ucp_rndv_handle_data, .place = ucp_rndv_place, sizeof(ucp_wire_data_t)},
+            {0},
+        },
+    .on = {[UCP_EVENT_RENEWED] = ucp_rndv_on_renewed},
+};

@@ -8,26 +8,20 @@
 #ifndef UCP_PROTO_RNDV_H_
 #define UCP_PROTO_RNDV_H_
 
-#include <ucp/core/conn.h>
+#include <ucp/conn/flush.h>
+
+extern const ucp_feature_t ucp_rndv_feature;
 
 /* The sender's part of an RTS. */
 ucs_status_t ucp_rndv_offer(ucp_request_t *request, ucp_wire_offer_t *offer);
 
 /* The RTS has left: from here on, teardown parks the request. */
-void ucp_rndv_offered(ucp_request_t *request, bool is_urgent);
+void ucp_rndv_offered(ucp_request_t *request);
 
 /* Starts a receive whose data has been cut to length. `conn` is NULL if it is gone. */
 void ucp_rndv_receive(ucp_request_t *request, ucp_conn_t *conn, const ucp_wire_offer_t *offer);
 
 /* Sends the request's data to the peer's request, and ends it. A ucp_advance_func_t. */
 ucs_status_t ucp_rndv_advance_data(ucp_request_t *request);
-
-void ucp_rndv_handle_rtr(uct_lane_t *lane, const void *data, size_t length);
-void ucp_rndv_handle_data(uct_lane_t *lane, const void *data, size_t length);
-void ucp_rndv_handle_done(uct_lane_t *lane, const void *data, size_t length);
-
-/* Where a DATA's bytes may land, or NULL. Their arrival is one completion of *request_p. */
-void *ucp_rndv_place(ucp_conn_t *conn, const ucp_wire_data_t *header, size_t length,
-                     ucp_request_t **request_p);
 
 #endif

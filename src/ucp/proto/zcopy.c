@@ -27,33 +27,71 @@ static unsigned ucp_zcopy_find_rails(const ucp_conn_t *conn, const ucp_zcopy_t *
     return count;
 }
 
+/* The registration that the caller has made already, if it serves. */
+static const uct_mem_t *ucp_zcopy_local(const ucp_zcopy_t *zcopy, const ucp_data_t *data,
+                                        const uct_lane_t *lane)
+{
+    const ucp_mem_t *memh = zcopy->memh;
+
+    return memh != NULL && lane->iface->index < memh->context->domains.count &&
+                   memh->context->domains.domains[lane->iface->index] == lane->iface->domain &&
+                   (zcopy->is_put || (memh->region.prot & UCP_MEM_MAP_PROT_REMOTE_WRITE)) &&
+                   ucs_range_contains(memh->region.address, memh->region.length,
+                                      (uintptr_t)data->buffer, data->length)
+               ? memh->registrations[lane->iface->index]
+               : NULL;
+}
+
+/* Each rail takes a share by its speed. */
+static size_t ucp_zcopy_stripe(const ucp_rail_t *rails, unsigned count, const uct_lane_t *lane,
+                               size_t length)
+{
+    double total = 0;
+
+    if (count == 1) {
+        return length;
+    }
+    for (unsigned i = 0; i < count; i++) {
+        total += rails[i].lane->iface->bandwidth;
+    }
+    size_t share = (size_t)((double)length * (lane->iface->bandwidth / total));
+    return ucs_max(ucs_align_up(share + 1, UCS_CACHE_LINE), UCP_MIN_STRIPE);
+}
+
 ucs_status_t ucp_zcopy_advance(ucp_request_t *request, const ucp_zcopy_t *zcopy)
 {
     ucp_data_t *data = &request->data;
     ucp_rail_t rails[UCP_MAX_RAILS];
-    unsigned count   = ucp_zcopy_find_rails(request->conn, zcopy, rails);
+    unsigned count   = request->era == request->conn->rails.era
+                           ? ucp_zcopy_find_rails(request->conn, zcopy, rails)
+                           : 0;
     unsigned refused = 0;
 
+    request->flags |= UCP_REQUEST_REPEATABLE;
     if (count == 0 && request->comp.status == UCS_OK) {
-        request->comp.status = UCS_ERR_UNSUPPORTED;
+        /* What was posted in an earlier era may still land, so the repeat must wait. */
+        request->comp.status = data->offset > 0 && request->era != request->conn->rails.era
+                                   ? UCS_ERR_CANCELED
+                                   : UCS_ERR_UNSUPPORTED;
     }
     while (count > 0 && ucp_data_left(data) > 0 && request->comp.status == UCS_OK) {
         const ucp_rail_t *rail           = &rails[request->next_lane++ % count];
         const uct_transport_t *transport = rail->lane->iface->transport;
-        size_t stripe =
-            ucs_max(ucs_align_up(data->length / count + 1, UCS_CACHE_LINE), UCP_MIN_STRIPE);
-        uct_rma_t rma = {data->buffer + data->offset,
-                         ucs_min(ucp_data_left(data), ucs_min(stripe, rail->lane->max_rma)),
-                         {rail->key->address + data->offset, rail->key->key}};
+        size_t stripe                    = ucp_zcopy_stripe(rails, count, rail->lane, data->length);
+        uct_rma_t rma                    = {data->buffer + data->offset,
+                                            ucs_min(ucp_data_left(data), ucs_min(stripe, rail->lane->max_rma)),
+                                            {rail->key->address + data->offset, rail->key->key},
+                                            ucp_zcopy_local(zcopy, data, rail->lane)};
         ucs_status_t status =
             ucp_request_posted(request, (zcopy->is_put ? transport->put : transport->get)(
                                             rail->lane, &rma, ucp_request_post(request)));
         if (status == UCS_OK) {
             data->offset += rma.length;
             refused = 0;
-        } else if (status == UCS_ERR_UNSUPPORTED) {
+            ucp_link_report_working(request->conn, rail->lane);
+        } else if (status != UCS_ERR_NO_RESOURCE) {
             request->comp.status = status;
-        } else if (status != UCS_ERR_NO_RESOURCE || ++refused == count) {
+        } else if (++refused == count) {
             return status;
         }
     }
@@ -62,6 +100,7 @@ ucs_status_t ucp_zcopy_advance(ucp_request_t *request, const ucp_zcopy_t *zcopy)
 
 bool ucp_zcopy_was_refused(ucp_request_t *request)
 {
+    request->flags &= ~UCP_REQUEST_REPEATABLE;
     if (request->comp.status == UCS_OK) {
         return false;
     }
@@ -89,7 +128,9 @@ void ucp_zcopy_lend(ucp_request_t *request, ucp_wire_offer_t *offer, unsigned ac
         uct_lane_t *lane = ucp_conn_live_lane(conn, i);
         uct_mem_t plain  = {(uintptr_t)request->data.buffer, 0};
         uct_mem_t *mem   = &plain;
+        /* A rail that has yet to connect may be left out, with no new era to void its keys. */
         if (lane == NULL || lane->iface->transport->get == NULL ||
+            (lane->caps == 0 && ucp_lane_is_rail(lane)) ||
             ucp_offer_has_domain(offer, lane->iface->domain->id)) {
             continue;
         }

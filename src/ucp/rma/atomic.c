@@ -73,7 +73,7 @@ UCS_INLINE ucp_wire_atomic_t ucp_atomic_wire(ucp_atomic_op_t op, const void *ope
  * there would never see it released. A request now and then has the caller make progress. */
 static bool ucp_atomic_should_wait(const ucp_ep_t *ep, ucp_rkey_t *rkey, uint32_t mask)
 {
-    return rkey->local != NULL && rkey->shared == 0 && !ep->worker->uct.in_progress &&
+    return rkey->local != NULL && rkey->shared == 0 && !ucp_worker_is_in_callback(ep->worker) &&
            !(mask & UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) &&
            ++rkey->own_fetches % UCP_OWN_FETCHES_PER_WAIT == 0;
 }
@@ -94,7 +94,12 @@ static UCS_NOINLINE ucs_status_ptr_t ucp_atomic_start(ucp_ep_t *ep,
         return ucp_param_result(param, status);
     }
     wire.target.token = rkey->region.token;
-    bool by_message   = rkey->local == NULL && !ucp_atomic_is_for_device(ep, rkey, wire.size);
+    bool by_message =
+        ucp_protocol_choose(&ep->conn->path, UCP_OPERATION_ATOMIC, wire.size, UCP_LAYOUT_FLAT,
+                            rkey->local != NULL ? UCP_LAYOUT_MAPPED
+                            : ucp_atomic_is_for_device(ep, rkey, wire.size)
+                                ? UCP_LAYOUT_FLAT
+                                : UCP_LAYOUT_PACKED) == UCP_PROTOCOL_MESSAGES;
     if (is_quiet && by_message &&
         ucp_rma_try_write(ep, UCP_MSG_ATOMIC, &wire, sizeof(wire), NULL, 0)) {
         return ucp_param_result(param, UCS_OK);
@@ -106,7 +111,8 @@ static UCS_NOINLINE ucs_status_ptr_t ucp_atomic_start(ucp_ep_t *ep,
         return UCS_STATUS_PTR(UCS_ERR_NO_MEMORY);
     }
     ucp_data_init_bytes(&request->data, reply, reply != NULL ? wire.size : 0);
-    uint32_t mask = param->op_attr_mask;
+    request->rma.memh = NULL;
+    uint32_t mask     = param->op_attr_mask;
     if (reply != NULL && by_message && !(mask & UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) &&
         ucp_rma_try_ask(request, ep->conn, UCP_MSG_ATOMIC, &wire, sizeof(wire))) {
         return ucp_request_return(request, 0);

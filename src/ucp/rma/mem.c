@@ -1,5 +1,7 @@
 #include "mem.h"
 
+#include "rkey.h"
+
 #include <ucp/dt/data.h>
 #include <ucs/debug/log.h>
 #include <ucs/host/random.h>
@@ -23,10 +25,19 @@ uct_domain_t *ucp_context_sharing_domain(const ucp_context_t *context)
     return NULL;
 }
 
-static ucs_status_t ucp_mem_allocate(ucp_mem_t *mem, void *fixed)
+/* Takes the place that the caller hinted at, if that is free. */
+static void *ucp_mem_reserve(void *hint, size_t size)
+{
+    void *address = mmap(hint, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+
+    return address == MAP_FAILED ? NULL : address;
+}
+
+static ucs_status_t ucp_mem_allocate(ucp_mem_t *mem, void *wanted, bool is_fixed)
 {
     uct_domain_t *domain = ucp_context_sharing_domain(mem->context);
     size_t size          = ucs_align_up(mem->region.length, ucs_page_size());
+    void *fixed          = is_fixed || wanted == NULL ? wanted : ucp_mem_reserve(wanted, size);
     void *address =
         domain == NULL ? NULL : domain->transport->mem_alloc(domain, fixed, size, &mem->shared_key);
 
@@ -35,7 +46,11 @@ static ucs_status_t ucp_mem_allocate(ucp_mem_t *mem, void *fixed)
     } else if ((address = mmap(fixed, size, PROT_READ | PROT_WRITE,
                                MAP_PRIVATE | MAP_ANONYMOUS | (fixed != NULL ? MAP_FIXED : 0), -1,
                                0)) == MAP_FAILED) {
-        return ucs_errno_status("allocating %zu bytes", size);
+        ucs_status_t status = ucs_errno_status("allocating %zu bytes", size);
+        if (fixed != NULL && !is_fixed) {
+            munmap(fixed, size);
+        }
+        return status;
     }
     mem->allocated      = size;
     mem->region.address = (uintptr_t)address;
@@ -97,11 +112,12 @@ ucs_status_t ucp_mem_map(ucp_context_h context, const ucp_mem_map_params_t *para
         return UCS_ERR_NO_MEMORY;
     }
     mem->context = context;
+    ucs_list_init(&mem->own_keys);
     mem->region =
         (ucp_region_t){ucs_random(), (uintptr_t)address, params->length,
                        ucp_field(params, UCP_MEM_MAP_PARAM_FIELD_PROT, prot, UCP_PROT_ALL)};
     if ((flags & UCP_MEM_MAP_ALLOCATE) && params->length > 0 &&
-        (status = ucp_mem_allocate(mem, flags & UCP_MEM_MAP_FIXED ? address : NULL)) != UCS_OK) {
+        (status = ucp_mem_allocate(mem, address, flags & UCP_MEM_MAP_FIXED)) != UCS_OK) {
         free(mem);
         return status;
     }
@@ -130,6 +146,17 @@ static void ucp_mem_release(ucp_mem_t *mem, bool frees_memory)
     free(mem);
 }
 
+/* Another thread may be in the middle of a peer's put. */
+static void ucp_mem_wait_for_worker(ucp_worker_t *worker, void *arg)
+{
+    const ucp_mem_t *mem = arg;
+    unsigned spins       = 0;
+
+    while (__atomic_load_n(&worker->touched_token, __ATOMIC_SEQ_CST) == mem->region.token) {
+        ucs_spin_wait(&spins);
+    }
+}
+
 ucs_status_t ucp_mem_unmap(ucp_context_h context, ucp_mem_h memh)
 {
     if (memh == NULL || memh->context != context) {
@@ -138,8 +165,10 @@ ucs_status_t ucp_mem_unmap(ucp_context_h context, ucp_mem_h memh)
     }
     pthread_mutex_lock(&context->regions_lock);
     ucs_hash_remove(&context->regions, &memh->node);
-    __atomic_add_fetch(&context->unmaps, 1, __ATOMIC_RELEASE);
+    ucp_rkeys_revoke(memh);
+    __atomic_add_fetch(&context->unmaps, 1, __ATOMIC_SEQ_CST);
     pthread_mutex_unlock(&context->regions_lock);
+    ucp_workers_visit(ucp_mem_wait_for_worker, memh);
     ucp_mem_release(memh, true);
     return UCS_OK;
 }
@@ -147,7 +176,10 @@ ucs_status_t ucp_mem_unmap(ucp_context_h context, ucp_mem_h memh)
 /* The caller may still be using memory that it never unmapped. */
 static void ucp_mem_abandon(ucs_hash_node_t *node, void *arg)
 {
-    ucp_mem_release(ucs_container_of(node, ucp_mem_t, node), false);
+    ucp_mem_t *mem = ucs_container_of(node, ucp_mem_t, node);
+
+    ucp_rkeys_revoke(mem);
+    ucp_mem_release(mem, false);
 }
 
 void ucp_mem_release_all(ucp_context_t *context)
@@ -159,15 +191,17 @@ void ucp_mem_release_all(ucp_context_t *context)
     ucs_hash_cleanup(&context->regions);
 }
 
-ucs_status_t ucp_region_check(ucp_worker_t *worker, uint64_t token, uint64_t address,
+ucs_status_t ucp_region_enter(ucp_worker_t *worker, uint64_t token, uint64_t address,
                               uint64_t length, unsigned prot)
 {
     ucp_context_t *context = worker->context;
     ucp_region_t *region   = &worker->last_region;
 
+    /* Either the unmap sees this, or this sees the unmap. */
+    __atomic_store_n(&worker->touched_token, token, __ATOMIC_SEQ_CST);
     if (ucs_unlikely(region->token != token ||
                      worker->last_region_unmaps !=
-                         __atomic_load_n(&context->unmaps, __ATOMIC_ACQUIRE))) {
+                         __atomic_load_n(&context->unmaps, __ATOMIC_SEQ_CST))) {
         pthread_mutex_lock(&context->regions_lock);
         ucs_hash_node_t *node = ucs_hash_find(&context->regions, token);
         *region =
@@ -179,6 +213,7 @@ ucs_status_t ucp_region_check(ucp_worker_t *worker, uint64_t token, uint64_t add
                    ucs_range_contains(region->address, region->length, address, length))) {
         return UCS_OK;
     }
+    ucp_region_leave(worker);
     ucs_diag("refused a peer %" PRIu64 " bytes at 0x%" PRIx64 ": %s", length, address,
              region->token == 0 ? "the region has been unmapped" : "its key does not cover that");
     return UCS_ERR_INVALID_ADDR;

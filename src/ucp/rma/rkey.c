@@ -2,7 +2,7 @@
 
 #include "mem.h"
 
-#include <ucp/core/conn.h>
+#include <ucp/conn/conn.h>
 #include <ucs/host/sys.h>
 
 #include <stdlib.h>
@@ -43,12 +43,13 @@ ucs_status_t ucp_rkey_pack(ucp_context_h context, ucp_mem_h memh, void **rkey_bu
                         memh->region.length,        {memh->shared_key.words[0], memh->shared_key.words[1]},
                         (uint16_t)memh->region.prot};
     for (unsigned i = 0; i < domains->count && count < UCP_RKEY_MAX_KEYS; i++) {
-        const uct_domain_t *domain = domains->domains[i];
-        const uct_mem_t *mem       = memh->registrations[i];
+        uct_domain_t *domain = domains->domains[i];
+        const uct_mem_t *mem = memh->registrations[i];
         if (mem != NULL) {
             body->keys[count++] = (ucp_wire_key_t){domain->id, mem->address, mem->key};
-        } else if (domain->transport->get != NULL && domain->transport->mem_reg == NULL) {
-            body->keys[count++] = (ucp_wire_key_t){domain->id, memh->region.address, 0};
+        }
+        if ((mem != NULL || domain == memh->allocator) && domain->transport->mem_publish != NULL) {
+            domain->transport->mem_publish(domain);
         }
     }
     size_t length = sizeof(*body) + count * sizeof(ucp_wire_key_t);
@@ -62,7 +63,8 @@ ucs_status_t ucp_memh_pack(ucp_mem_h memh, const ucp_memh_pack_params_t *params,
                            size_t *buffer_size_p)
 {
     if (ucp_field(params, UCP_MEMH_PACK_PARAM_FIELD_FLAGS, flags, 0) & UCP_MEMH_PACK_FLAG_EXPORT) {
-        ucs_error("memory handles cannot be exported: pack a remote key, with no flag");
+        /* Callers try this to see whether it works. */
+        ucs_diag("memory handles cannot be exported: pack a remote key, with no flag");
         return UCS_ERR_UNSUPPORTED;
     }
     return ucp_rkey_pack(memh->context, memh, buffer_p, buffer_size_p);
@@ -85,14 +87,35 @@ static bool ucp_ep_is_local(const ucp_ep_t *ep)
     return iface != NULL && !iface->transport->is_network;
 }
 
+static void ucp_rkey_find_own(ucp_rkey_t *rkey, ucp_context_t *context)
+{
+    pthread_mutex_lock(&context->regions_lock);
+    ucs_hash_node_t *node = ucs_hash_find(&context->regions, rkey->region.token);
+    if (node != NULL) {
+        rkey->own   = ucs_container_of(node, ucp_mem_t, node);
+        rkey->local = (char *)rkey->region.address;
+        ucs_list_add_tail(&rkey->own->own_keys, &rkey->own_link);
+    }
+    pthread_mutex_unlock(&context->regions_lock);
+}
+
+void ucp_rkeys_revoke(ucp_mem_t *mem)
+{
+    ucs_list_for_each(ucp_rkey_t, rkey, &mem->own_keys, own_link) {
+        rkey->local    = NULL;
+        rkey->readable = rkey->writable = rkey->shared = 0;
+        __atomic_store_n(&rkey->own, NULL, __ATOMIC_RELEASE);
+    }
+}
+
 static void ucp_rkey_find_memory(ucp_rkey_t *rkey, const ucp_ep_t *ep, const ucp_rkey_body_t *body)
 {
-    const ucp_context_t *context = ep->worker->context;
-    uct_domain_t *domain         = ucp_context_sharing_domain(context);
-    uct_shared_key_t key         = {{body->shared_key[0], body->shared_key[1]}};
+    ucp_context_t *context = ep->worker->context;
+    uct_domain_t *domain   = ucp_context_sharing_domain(context);
+    uct_shared_key_t key   = {{body->shared_key[0], body->shared_key[1]}};
 
     if (body->context_id == context->id && ep->peer_id == ep->worker->uct.id) {
-        rkey->local = (char *)body->address;
+        ucp_rkey_find_own(rkey, context);
     } else if (domain != NULL && body->host_id == ucs_host_id() && ucp_ep_is_local(ep)) {
         rkey->local       = domain->transport->mem_attach(domain, &key,
                                                           ucs_align_up(body->length, ucs_page_size()));
@@ -120,6 +143,8 @@ ucs_status_t ucp_ep_rkey_unpack(ucp_ep_h ep, const void *rkey_buffer, ucp_rkey_h
         return UCS_ERR_NO_MEMORY;
     }
     rkey->region   = (ucp_region_t){body->token, body->address, body->length, body->prot};
+    rkey->ep       = ep;
+    rkey->context  = ep->worker->context;
     rkey->num_keys = count;
     memcpy(rkey->keys, body->keys, count * sizeof(ucp_wire_key_t));
     UCP_WORKER_GUARD(ep->worker);
@@ -134,6 +159,13 @@ void ucp_rkey_destroy(ucp_rkey_h rkey)
 {
     if (rkey != NULL && rkey->is_attached) {
         munmap(rkey->local, ucs_align_up(rkey->region.length, ucs_page_size()));
+    }
+    if (rkey != NULL && __atomic_load_n(&rkey->own, __ATOMIC_ACQUIRE) != NULL) {
+        pthread_mutex_lock(&rkey->context->regions_lock);
+        if (rkey->own != NULL) {
+            ucs_list_del(&rkey->own_link);
+        }
+        pthread_mutex_unlock(&rkey->context->regions_lock);
     }
     free(rkey);
 }

@@ -2,7 +2,7 @@
 #ifndef UCP_RMA_RKEY_H_
 #define UCP_RMA_RKEY_H_
 
-#include <ucp/core/ep.h>
+#include <ucp/conn/ep.h>
 
 typedef struct ucp_rkey {
     char *local;       /* where this process sees the region, or NULL */
@@ -10,10 +10,17 @@ typedef struct ucp_rkey {
     uint64_t writable;
     uint64_t shared; /* its length if peers on this host run their atomics on it too, else 0 */
     ucp_region_t region;
+    const ucp_ep_t *ep; /* that it was unpacked for; only to compare */
+    ucp_context_t *context;
+    ucp_mem_t *own; /* the region, while `local` is this context's own memory */
+    ucs_list_t own_link;
     bool is_attached;
     uint8_t own_fetches; /* counts, under the worker's lock */
     unsigned num_keys;
     ucp_wire_key_t keys[];
 } ucp_rkey_t;
+
+/* Keys that point straight at the region reach it no more. The caller holds regions_lock. */
+void ucp_rkeys_revoke(ucp_mem_t *mem);
 
 #endif

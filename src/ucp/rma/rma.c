@@ -3,7 +3,8 @@
  * progress serves. */
 #include "rma.h"
 
-#include <ucp/core/route.h>
+#include "mem.h"
+
 #include <ucp/proto/eager.h>
 #include <ucp/proto/zcopy.h>
 
@@ -35,6 +36,7 @@ static void ucp_rma_run_directly(ucp_request_t *request)
            data->status == UCS_OK) {
         ucp_data_pack(local + data->offset, ucp_data_left(data), data);
     }
+    ucs_load_fence();
 }
 
 static ucs_status_t ucp_rma_send_put(ucp_request_t *request)
@@ -47,7 +49,7 @@ static ucs_status_t ucp_rma_send_put(ucp_request_t *request)
         if (status != UCS_OK) {
             return status;
         }
-        request->conn->writes_sent++;
+        request->conn->order.writes_sent++;
     }
     ucp_request_drain(request, UCP_STATE_LEAVING, ucp_request_finish);
     return UCS_OK;
@@ -71,7 +73,7 @@ ucs_status_t ucp_rma_advance_by_message(ucp_request_t *request)
                                : ucp_conn_send(conn, UCP_MSG_ATOMIC, &request->rma.wire,
                                                sizeof(request->rma.wire), NULL, 0);
     if (status == UCS_OK && kind == UCP_RMA_POST) {
-        conn->writes_sent++;
+        conn->order.writes_sent++;
         ucp_request_finish(request);
     } else if (status == UCS_OK) {
         ucp_rma_await_reply(request);
@@ -91,7 +93,7 @@ static void ucp_rma_on_zcopied(ucp_request_t *request)
 static ucs_status_t ucp_rma_advance_zcopy(ucp_request_t *request)
 {
     ucp_zcopy_t zcopy   = {request->rma.keys, request->rma.num_keys, UCP_RMA_RAILS,
-                           request->rma.kind == UCP_RMA_PUT};
+                           request->rma.kind == UCP_RMA_PUT, request->rma.memh};
     ucs_status_t status = ucp_zcopy_advance(request, &zcopy);
 
     if (status == UCS_OK) {
@@ -101,35 +103,92 @@ static ucs_status_t ucp_rma_advance_zcopy(ucp_request_t *request)
     return status;
 }
 
+static const ucp_wire_key_t *ucp_rma_find_key(const ucp_rkey_t *rkey, const uct_lane_t *lane)
+{
+    for (unsigned i = 0; i < rkey->num_keys && lane != NULL && lane->caps != 0; i++) {
+        if (rkey->keys[i].domain_id == lane->peer_domain_id) {
+            return &rkey->keys[i];
+        }
+    }
+    return NULL;
+}
+
+/* For memory that is not mapped here, on a connection that is open. */
+UCS_INLINE ucp_protocol_t ucp_rma_protocol(const ucp_conn_t *conn, ucp_rma_kind_t kind,
+                                           size_t length, ucp_layout_t local,
+                                           const ucp_wire_key_t *key)
+{
+    return ucp_protocol_choose(&conn->path,
+                               kind == UCP_RMA_PUT ? UCP_OPERATION_PUT : UCP_OPERATION_GET, length,
+                               local, key != NULL ? UCP_LAYOUT_FLAT : UCP_LAYOUT_PACKED);
+}
+
 /* Keeps the keys that the lanes can use, since the caller may destroy the rkey before they do. */
 static void ucp_rma_choose_keys(ucp_request_t *request, ucp_conn_t *conn, const ucp_rkey_t *rkey)
 {
     uint64_t wanted =
         ucs_min(ucs_max(conn->worker->context->config.max_rma_rails, 1), UCP_RMA_RAILS);
+    const ucp_wire_key_t *key = ucp_rma_find_key(rkey, conn->lane);
 
-    if (wanted > 1 && !conn->has_rails) {
-        ucp_conn_open_rails(conn);
+    if (ucp_rma_protocol(conn, request->rma.kind, request->data.length,
+                         ucp_data_layout(&request->data), key) == UCP_PROTOCOL_MESSAGES) {
+        return;
     }
-    for (unsigned k = 0; k < rkey->num_keys && request->rma.num_keys < wanted; k++) {
-        for (unsigned i = 0; i < UCP_MAX_LANES; i++) {
-            const uct_lane_t *lane = conn->lanes[i].lane;
-            if (lane != NULL && lane->caps != 0 &&
-                lane->peer_domain_id == rkey->keys[k].domain_id) {
-                ucp_wire_key_t *key = &request->rma.keys[request->rma.num_keys++];
-                *key                = rkey->keys[k];
-                key->address += request->rma.wire.target.address - rkey->region.address;
-                break;
-            }
+    if (wanted > 1 && !conn->rails.are_open) {
+        ucp_rails_open(conn);
+    }
+    request->rma.keys[request->rma.num_keys++] = *key;
+    for (unsigned i = 0; i < UCP_MAX_LANES && request->rma.num_keys < wanted; i++) {
+        const ucp_wire_key_t *other = ucp_rma_find_key(rkey, ucp_conn_live_lane(conn, i));
+        if (other != NULL && other != key) {
+            request->rma.keys[request->rma.num_keys++] = *other;
         }
     }
+    for (unsigned i = 0; i < request->rma.num_keys; i++) {
+        request->rma.keys[i].address += request->rma.wire.target.address - rkey->region.address;
+    }
+}
+
+/* Before a lane has connected, nobody knows which key it needs. Without memory, messages do. */
+static void ucp_rma_keep_rkey(ucp_request_t *request, const ucp_rkey_t *rkey)
+{
+    size_t size = sizeof(*rkey) + rkey->num_keys * sizeof(*rkey->keys);
+
+    request->scratch = malloc(size);
+    if (request->scratch != NULL) {
+        memcpy(request->scratch, rkey, size);
+    }
+}
+
+/* The caller may have unmapped its own region while the request waited. */
+static bool ucp_rma_is_revoked(const ucp_request_t *request)
+{
+    const ucp_wire_target_t *target = &request->rma.wire.target;
+
+    if (request->conn->ep->peer_id != request->worker->uct.id ||
+        request->rma.local != (char *)target->address) {
+        return false;
+    }
+    bool is_mapped =
+        ucp_region_enter(request->worker, target->token, target->address, 0, 0) == UCS_OK;
+    ucp_region_leave(request->worker);
+    return !is_mapped;
 }
 
 static ucs_status_t ucp_rma_advance(ucp_request_t *request)
 {
     ucp_conn_t *conn = request->conn;
-    bool by_message  = request->rma.local == NULL && request->rma.num_keys == 0;
 
-    if (!ucp_fence_allows(conn, request, request->rma.epoch, by_message)) {
+    if (request->scratch != NULL) {
+        ucp_rma_choose_keys(request, conn, request->scratch);
+        free(request->scratch);
+        request->scratch = NULL;
+    }
+    if (request->rma.local != NULL && ucp_rma_is_revoked(request)) {
+        request->rma.local = NULL;
+    }
+    bool by_message = request->rma.local == NULL && request->rma.num_keys == 0;
+    if (!ucp_fence_allows(conn, request, request->epoch, by_message)) {
         conn->is_observed = true;
         return UCS_ERR_NO_RESOURCE;
     }
@@ -139,6 +198,8 @@ static ucs_status_t ucp_rma_advance(ucp_request_t *request)
         return UCS_OK;
     }
     conn->counts[by_message ? UCP_COUNT_RMA_MESSAGE : UCP_COUNT_RMA_ZCOPY]++;
+    ucp_conn_note_overtakable(conn);
+    request->era     = conn->rails.era;
     request->advance = by_message                          ? ucp_rma_advance_by_message
                        : request->rma.kind >= UCP_RMA_POST ? ucp_atomic_advance_on_device
                                                            : ucp_rma_advance_zcopy;
@@ -186,15 +247,14 @@ ucs_status_ptr_t ucp_rma_start(ucp_request_t *request, ucp_ep_t *ep, const ucp_r
     request->rma.wire              = *wire;
     request->rma.wire.target.token = rkey->region.token;
     request->rma.local    = rkey->local != NULL ? ucp_rma_local(rkey, wire->target.address) : NULL;
-    request->rma.epoch    = ep->worker->fence_epoch;
     request->rma.kind     = kind;
     request->rma.num_keys = 0;
-    if (rkey->local != NULL && conn->is_dirty) {
+    if (rkey->local != NULL && conn->order.is_dirty) {
         ucp_conn_try_clean(conn);
     }
     if (rkey->local != NULL &&
-        (!conn->is_dirty ||
-         (conn->status == UCS_OK && ucp_fence_allows(conn, NULL, request->rma.epoch, false)))) {
+        (!conn->order.is_dirty || (conn->status == UCS_OK &&
+                                   ucp_fence_allows(conn, NULL, ep->worker->fence_epoch, false)))) {
         ucp_rma_run_directly(request);
         ucp_request_complete(request, UCS_OK);
         return ucp_request_return(request, mask);
@@ -202,10 +262,11 @@ ucs_status_ptr_t ucp_rma_start(ucp_request_t *request, ucp_ep_t *ep, const ucp_r
     if (mask & UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) {
         return ucp_request_refuse(request, UCS_ERR_NO_RESOURCE);
     }
-    if (rkey->local == NULL && kind < UCP_RMA_POST && ucp_data_is_flat(&request->data) &&
-        ucp_ep_open(ep) == UCS_OK && ep->conn->lane != NULL &&
-        length >= ucp_zcopy_threshold(ep->worker, ep->conn->lane->iface)) {
+    bool wants_keys = rkey->local == NULL && kind < UCP_RMA_POST && rkey->num_keys > 0 &&
+                      ucp_ep_open(ep) == UCS_OK;
+    if (wants_keys && ucp_conn_can_send(ep->conn)) {
         ucp_rma_choose_keys(request, ep->conn, rkey);
+        wants_keys = false;
     }
     if (kind >= UCP_RMA_POST && ucp_atomic_is_for_device(ep, rkey, length)) {
         request->rma.keys[request->rma.num_keys++] = rkey->keys[0];
@@ -215,17 +276,47 @@ ucs_status_ptr_t ucp_rma_start(ucp_request_t *request, ucp_ep_t *ep, const ucp_r
         ucp_data_stage(&request->data);
     }
     ucp_request_issue(request, ep, ucp_rma_advance);
+    if (wants_keys && request->state == UCP_STATE_QUEUED) {
+        ucp_rma_keep_rkey(request, rkey);
+    }
     return ucp_request_return(request, mask);
 }
 
-/* Whether the key allows these bytes, and messages are the way to move them. */
-UCS_INLINE bool ucp_rma_is_short(const ucp_ep_t *ep, const ucp_rkey_t *rkey, unsigned prot,
+/* Whether the key allows these bytes, and an open connection has to carry them. */
+UCS_INLINE bool ucp_rma_is_plain(const ucp_ep_t *ep, const ucp_rkey_t *rkey, unsigned prot,
                                  uint64_t address, size_t length)
 {
-    return rkey != NULL && rkey->local == NULL && (rkey->region.prot & prot) &&
+    return rkey != NULL && rkey->local == NULL && (rkey->region.prot & prot) && length > 0 &&
            ucs_range_contains(rkey->region.address, rkey->region.length, address, length) &&
-           ep->conn->lane != NULL &&
-           length < ucp_zcopy_threshold(ep->worker, ep->conn->lane->iface);
+           ucp_conn_can_send(ep->conn);
+}
+
+/* A put that its lane copies needs no request. */
+UCS_INLINE bool ucp_rma_try_put(ucp_ep_t *ep, const void *buffer, size_t length,
+                                const ucp_wire_target_t *target, const ucp_rkey_t *rkey)
+{
+    ucp_conn_t *conn          = ep->conn;
+    uct_lane_t *lane          = conn->lane;
+    const ucp_wire_key_t *key = ucp_rma_find_key(rkey, lane);
+    ucp_protocol_t protocol   = ucp_rma_protocol(conn, UCP_RMA_PUT, length, UCP_LAYOUT_FLAT, key);
+
+    if (protocol == UCP_PROTOCOL_MESSAGES) {
+        return ucp_rma_try_write(ep, UCP_MSG_PUT, target, sizeof(*target), buffer, length);
+    }
+    if (protocol != UCP_PROTOCOL_INJECTED || length > lane->max_put_inject) {
+        return false;
+    }
+    ucp_conn_mark_dirty(conn);
+    uct_mem_t remote = {key->address + (target->address - rkey->region.address), key->key};
+    if (!ucp_fence_allows(conn, NULL, ep->worker->fence_epoch, false) ||
+        !lane->iface->transport->put_inject(lane, buffer, length, remote)) {
+        return false;
+    }
+    ucp_rounds_note(&conn->order.puts);
+    ucp_conn_note_overtakable(conn);
+    conn->counts[UCP_COUNT_RMA_ZCOPY]++;
+    ucp_worker_rouse(ep->worker);
+    return true;
 }
 
 static UCS_NOINLINE ucs_status_ptr_t ucp_rma_transfer(
@@ -236,13 +327,17 @@ static UCS_NOINLINE ucs_status_ptr_t ucp_rma_transfer(
     size_t length;
 
     UCP_WORKER_GUARD(ep->worker);
-    if (param->op_attr_mask & UCP_REMOTE_LAYOUT_FIELDS) {
-        ucs_error("a remote datatype is not supported: use one operation for each remote range");
-        return ucp_param_result(param, UCS_ERR_UNSUPPORTED);
+    if (ucs_unlikely((param->op_attr_mask & UCP_REMOTE_LAYOUT_FIELDS) ||
+                     ucp_param_datatype(param) == ucp_dt_make_sgl())) {
+        if (kind == UCP_RMA_PUT) {
+            return ucp_put_sgl(ep, buffer, count, address, rkey, param);
+        }
+        ucs_error("only a put takes lists: use one get for each remote range");
+        return ucp_param_result(param, UCS_ERR_INVALID_PARAM);
     }
     if (kind == UCP_RMA_PUT && ucp_param_allows_shortcut(param, count, &length) &&
-        ucp_rma_is_short(ep, rkey, UCP_MEM_MAP_PROT_REMOTE_WRITE, address, length) &&
-        ucp_rma_try_write(ep, UCP_MSG_PUT, &wire.target, sizeof(wire.target), buffer, length)) {
+        ucp_rma_is_plain(ep, rkey, UCP_MEM_MAP_PROT_REMOTE_WRITE, address, length) &&
+        ucp_rma_try_put(ep, buffer, length, &wire.target, rkey)) {
         return ucp_param_result(param, UCS_OK);
     }
     ucp_request_t *request =
@@ -251,12 +346,15 @@ static UCS_NOINLINE ucs_status_ptr_t ucp_rma_transfer(
         return request;
     }
     ucp_wire_get_t get = {wire.target, 0, request->data.length};
-    if (kind == UCP_RMA_GET && request->data.kind == UCP_DATA_CONTIG && get.length > 0 &&
+    if (kind == UCP_RMA_GET && request->data.kind == UCP_DATA_CONTIG &&
         !(param->op_attr_mask & UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) &&
-        ucp_rma_is_short(ep, rkey, UCP_MEM_MAP_PROT_REMOTE_READ, address, get.length) &&
+        ucp_rma_is_plain(ep, rkey, UCP_MEM_MAP_PROT_REMOTE_READ, address, get.length) &&
+        ucp_rma_protocol(ep->conn, kind, get.length, UCP_LAYOUT_FLAT,
+                         ucp_rma_find_key(rkey, ep->conn->lane)) == UCP_PROTOCOL_MESSAGES &&
         ucp_rma_try_ask(request, ep->conn, UCP_MSG_GET, &get, sizeof(get))) {
         return ucp_request_return(request, 0);
     }
+    request->rma.memh = param->op_attr_mask & UCP_OP_ATTR_FIELD_MEMH ? param->memh : NULL;
     return ucp_rma_start(request, ep, rkey, kind, &wire, param->op_attr_mask);
 }
 
@@ -276,6 +374,9 @@ UCS_INLINE ucs_status_ptr_t ucp_rma_transfer_inline(ucp_ep_t *ep, void *buffer, 
     }
     char *local = ucp_rma_local(rkey, address);
     ucp_access_copy(is_put ? local : buffer, is_put ? buffer : local, length);
+    if (!is_put) {
+        ucs_load_fence(); /* what the caller reads next may be what this flag announced */
+    }
     return ucp_param_result(param, UCS_OK);
 }
 
@@ -299,6 +400,7 @@ UCS_INLINE ucs_status_ptr_t ucp_rma_transfer_old(ucp_ep_t *ep, void *buffer, siz
 {
     ucp_request_param_t param;
 
+    param.request = NULL;
     ucp_param_init_old(&param, ucp_dt_make_contig(1), (ucp_callback_t){.send_nb = cb}, 0);
     return ucp_rma_transfer_inline(ep, buffer, length, address, rkey, &param, UCP_STYLE_SEND_NB,
                                    kind);

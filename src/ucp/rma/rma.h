@@ -3,10 +3,11 @@
 #define UCP_RMA_RMA_H_
 
 #include "access.h"
-#include "flush.h"
 #include "rkey.h"
 
-#include <ucp/core/conn.h>
+#include <ucp/conn/flush.h>
+
+extern const ucp_feature_t ucp_rma_feature;
 
 typedef enum {
     UCP_RMA_PUT,
@@ -22,6 +23,11 @@ ucs_status_t ucp_rma_check(const ucp_rkey_t *rkey, ucp_rma_kind_t kind, uint64_t
 ucs_status_ptr_t ucp_rma_start(ucp_request_t *request, ucp_ep_t *ep, const ucp_rkey_t *rkey,
                                ucp_rma_kind_t kind, const ucp_wire_atomic_t *wire, uint32_t mask);
 
+/* A put whose two sides are lists. */
+ucs_status_ptr_t ucp_put_sgl(ucp_ep_t *ep, const ucp_dt_local_sgl_t *local, size_t count,
+                             uint64_t address, const ucp_rkey_t *rkey,
+                             const ucp_request_param_t *param);
+
 ucs_status_t ucp_rma_advance_by_message(ucp_request_t *request);
 ucs_status_t ucp_atomic_advance_on_device(ucp_request_t *request);
 
@@ -35,8 +41,7 @@ UCS_INLINE bool ucp_atomic_is_for_device(const ucp_ep_t *ep, const ucp_rkey_t *r
 UCS_INLINE bool ucp_rma_is_direct(const ucp_ep_t *ep, const ucp_rkey_t *rkey, uint64_t extent,
                                   uint64_t address, size_t length)
 {
-    return !ep->worker->is_locking && !ep->conn->is_dirty &&
-           address - rkey->region.address < extent &&
+    return !ucp_ep_is_dirty(ep) && address - rkey->region.address < extent &&
            length <= extent - (address - rkey->region.address);
 }
 
@@ -75,7 +80,7 @@ UCS_INLINE bool ucp_rma_try_write(ucp_ep_t *ep, uint8_t id, const void *header,
     if (!ucp_rma_try_send(ep->conn, id, header, header_length, payload, length)) {
         return false;
     }
-    ep->conn->writes_sent++;
+    ep->conn->order.writes_sent++;
     return true;
 }
 
@@ -97,7 +102,8 @@ UCS_INLINE bool ucp_rma_try_ask(ucp_request_t *request, ucp_conn_t *conn, uint8_
     }
     ucp_request_bind(request, conn);
     request->id = request_id;
-    ucs_list_add_tail(&conn->issued, &request->order);
+    ucs_list_add_tail(&conn->order.issued, &request->order);
+    ucp_conn_note_overtakable(conn);
     ucp_rma_await_reply(request);
     return true;
 }

@@ -1,7 +1,6 @@
-#include "target.h"
-
-#include "access.h"
+/* The target's side of one-sided operations that come as messages. */
 #include "mem.h"
+#include "rma.h"
 
 #include <ucp/proto/rndv.h>
 
@@ -9,10 +8,10 @@
  * the first write has one of its own, since a flush may be waiting. */
 static void ucp_target_count_write(ucp_conn_t *conn, ucs_status_t status)
 {
-    conn->writes_done++;
+    conn->order.writes_done++;
     conn->notice_due = true;
     if (status != UCS_OK) {
-        conn->refused_write = status;
+        conn->order.refused_write = status;
     }
     if (ucs_list_is_empty(&conn->needy_link) && ucp_conn_can_send(conn) &&
         !conn->lane->iface->transport->is_network) {
@@ -21,7 +20,7 @@ static void ucp_target_count_write(ucp_conn_t *conn, ucs_status_t status)
     ucp_conn_need_attention(conn);
 }
 
-void ucp_target_handle_put(uct_lane_t *lane, const void *data, size_t length)
+static void ucp_target_handle_put(uct_lane_t *lane, const void *data, size_t length)
 {
     const ucp_wire_target_t *target = data;
     ucp_conn_t *conn                = lane->owner;
@@ -30,11 +29,12 @@ void ucp_target_handle_put(uct_lane_t *lane, const void *data, size_t length)
         ucp_conn_reject_message(conn, "put");
         return;
     }
-    ucs_status_t status = ucp_region_check(conn->worker, target->token, target->address, length,
+    ucs_status_t status = ucp_region_enter(conn->worker, target->token, target->address, length,
                                            UCP_MEM_MAP_PROT_REMOTE_WRITE);
     if (status == UCS_OK) {
         ucs_data_fence(); /* for other threads, which may poll a flag that follows data */
         ucp_access_copy((void *)target->address, target + 1, length);
+        ucp_region_leave(conn->worker);
     }
     ucp_target_count_write(conn, status);
 }
@@ -65,19 +65,22 @@ static ucp_request_t *ucp_target_get_reply(ucp_conn_t *conn, uint64_t peer_id)
 /* The region may be unmapped while the reply waits for room. */
 static ucs_status_t ucp_target_advance_get(ucp_request_t *request)
 {
-    ucs_status_t status = ucp_region_check(request->worker, request->rma.wire.target.token,
-                                           (uintptr_t)request->data.buffer, request->data.length,
-                                           UCP_MEM_MAP_PROT_REMOTE_READ);
+    ucp_worker_t *worker = request->worker;
+    ucs_status_t status =
+        ucp_region_enter(worker, request->rma.wire.target.token, (uintptr_t)request->data.buffer,
+                         request->data.length, UCP_MEM_MAP_PROT_REMOTE_READ);
 
     if (status == UCS_OK) {
-        return ucp_rndv_advance_data(request);
+        status = ucp_rndv_advance_data(request);
+        ucp_region_leave(worker);
+        return status;
     }
     ucp_conn_send_done(request->conn, request->peer_id, status);
     ucp_request_drain(request, UCP_STATE_LEAVING, ucp_request_finish);
     return UCS_OK;
 }
 
-void ucp_target_handle_get(uct_lane_t *lane, const void *data, size_t length)
+static void ucp_target_handle_get(uct_lane_t *lane, const void *data, size_t length)
 {
     const ucp_wire_get_t *get = data;
 
@@ -87,16 +90,15 @@ void ucp_target_handle_get(uct_lane_t *lane, const void *data, size_t length)
     }
     ucp_conn_t *conn    = lane->owner;
     ucp_wire_get_t wire = *get;
-    ucs_status_t status = ucp_region_check(conn->worker, wire.target.token, wire.target.address,
+    ucs_status_t status = ucp_region_enter(conn->worker, wire.target.token, wire.target.address,
                                            wire.length, UCP_MEM_MAP_PROT_REMOTE_READ);
     if (status != UCS_OK) {
         ucp_conn_send_done(conn, wire.id, status);
         return;
     }
-    if (ucp_target_try_reply(conn, wire.id, (void *)wire.target.address, wire.length)) {
-        return;
-    }
-    ucp_request_t *request = ucp_target_get_reply(conn, wire.id);
+    bool is_sent = ucp_target_try_reply(conn, wire.id, (void *)wire.target.address, wire.length);
+    ucp_region_leave(conn->worker);
+    ucp_request_t *request = is_sent ? NULL : ucp_target_get_reply(conn, wire.id);
     if (request != NULL) {
         request->rma.wire.target = wire.target;
         ucp_data_init_bytes(&request->data, (void *)wire.target.address, wire.length);
@@ -104,7 +106,7 @@ void ucp_target_handle_get(uct_lane_t *lane, const void *data, size_t length)
     }
 }
 
-void ucp_target_handle_atomic(uct_lane_t *lane, const void *data, size_t length)
+static void ucp_target_handle_atomic(uct_lane_t *lane, const void *data, size_t length)
 {
     const ucp_wire_atomic_t *atomic = data;
     ucp_conn_t *conn                = lane->owner;
@@ -117,13 +119,14 @@ void ucp_target_handle_atomic(uct_lane_t *lane, const void *data, size_t length)
     ucp_wire_atomic_t wire = *atomic;
     ucs_status_t status    = UCS_ERR_INVALID_PARAM;
     if (ucp_access_atomic_is_valid(wire.target.address, wire.size, wire.op)) {
-        status = ucp_region_check(conn->worker, wire.target.token, wire.target.address, wire.size,
+        status = ucp_region_enter(conn->worker, wire.target.token, wire.target.address, wire.size,
                                   UCP_MEM_MAP_PROT_REMOTE_WRITE |
                                       (wire.id != 0 ? UCP_MEM_MAP_PROT_REMOTE_READ : 0));
     }
     if (status == UCS_OK) {
         old = ucp_access_atomic((void *)wire.target.address, wire.size, wire.op, wire.value,
                                 wire.compare);
+        ucp_region_leave(conn->worker);
     }
     if (wire.id == 0) {
         ucp_target_count_write(conn, status);
@@ -138,3 +141,13 @@ void ucp_target_handle_atomic(uct_lane_t *lane, const void *data, size_t length)
         }
     }
 }
+
+const ucp_feature_t ucp_rma_feature = {
+    .messages =
+        (const ucp_message_kind_t[]){
+            {UCP_MSG_PUT, ucp_target_handle_put},
+            {UCP_MSG_GET, ucp_target_handle_get},
+            {UCP_MSG_ATOMIC, ucp_target_handle_atomic},
+            {0},
+        },
+};

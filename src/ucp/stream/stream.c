@@ -2,9 +2,10 @@
 
 #include <ucp/proto/eager.h>
 
+#include <stdlib.h>
+
 #define UCP_STREAM_PIECE    (64 * UCS_KIB)
-#define UCP_STREAM_WINDOW   (4 * UCS_MIB) /* also the credit until the peer's first notice */
-#define UCP_STREAM_OVERHEAD 128           /* a stored piece takes this much, however short */
+#define UCP_STREAM_OVERHEAD 128 /* a stored piece takes this much, however short */
 
 static size_t ucp_stream_cost(size_t length)
 {
@@ -13,22 +14,40 @@ static size_t ucp_stream_cost(size_t length)
 
 static uint64_t ucp_stream_window(const ucp_conn_t *conn)
 {
-    return ucp_stream_cost(
-        ucs_min(conn->worker->context->config.max_unexpected, UCP_STREAM_WINDOW));
+    return ucp_stream_cost(ucs_min(conn->worker->context->config.max_unexpected, UCP_FIRST_CREDIT));
 }
 
-void ucp_stream_init(ucp_conn_t *conn)
+/* NULL without memory. */
+static ucp_stream_t *ucp_stream_get(ucp_conn_t *conn)
 {
-    ucs_list_init(&conn->stream_data);
-    ucs_list_init(&conn->stream_receives);
-    ucs_list_init(&conn->stream_link);
-    conn->stream_credit  = UCP_STREAM_WINDOW;
-    conn->stream_granted = ucp_stream_window(conn);
+    if (conn->stream == NULL && (conn->stream = calloc(1, sizeof(*conn->stream))) != NULL) {
+        conn->stream->conn = conn;
+        ucs_list_init(&conn->stream->data);
+        ucs_list_init(&conn->stream->receives);
+        ucs_list_init(&conn->stream->link);
+    }
+    return conn->stream;
+}
+
+/* An endpoint that has failed still has a stream, with what has arrived. */
+static ucs_status_t ucp_stream_open(ucp_ep_t *ep)
+{
+    ucs_status_t status = ucp_ep_is_used(ep) ? UCS_OK : ucp_ep_open(ep);
+
+    if (!ucp_ep_is_used(ep)) {
+        return status;
+    }
+    return ucp_stream_get(ep->conn) != NULL ? UCS_OK : UCS_ERR_NO_MEMORY;
+}
+
+static bool ucp_stream_is_spent(const ucp_ep_t *ep)
+{
+    return !(ep->flags & UCP_EP_OWNED) && !ucp_ep_may_be_adopted(ep);
 }
 
 static bool ucp_stream_may_send(const ucp_conn_t *conn)
 {
-    return conn->stream_sent < conn->stream_credit && ucs_list_is_empty(&conn->held);
+    return conn->stream->sent < conn->credit && ucs_list_is_empty(&conn->held);
 }
 
 static ucs_status_t ucp_stream_send_pieces(ucp_request_t *request)
@@ -39,14 +58,14 @@ static ucs_status_t ucp_stream_send_pieces(ucp_request_t *request)
     while (ucp_data_left(&request->data) > 0) {
         size_t offset = request->data.offset;
         ucs_status_t status =
-            conn->stream_sent >= conn->stream_credit
+            conn->stream->sent >= conn->credit
                 ? UCS_ERR_NO_RESOURCE
                 : ucp_request_send_piece(request, conn->lane, UCP_MSG_STREAM, &unused,
                                          sizeof(unused), UCP_STREAM_PIECE);
         if (status != UCS_OK) {
             return status;
         }
-        conn->stream_sent += ucp_stream_cost(request->data.offset - offset);
+        conn->stream->sent += ucp_stream_cost(request->data.offset - offset);
     }
     return ucp_eager_sent(request);
 }
@@ -63,6 +82,7 @@ static ucs_status_t ucp_stream_advance(ucp_request_t *request)
     request->advance = ucp_stream_send_pieces;
     ucs_list_del(&request->link);
     ucs_list_add_tail(&conn->held, &request->link);
+    ucp_conn_note_overtakable(conn);
     return UCS_OK;
 }
 
@@ -74,7 +94,7 @@ static ucs_status_ptr_t ucp_stream_send_now(ucp_ep_t *ep, const void *buffer, si
     }
     ucs_status_ptr_t result = ucp_eager_send_now(ep, UCP_MSG_STREAM, 0, buffer, length, param);
     if (result == NULL) {
-        ep->conn->stream_sent += ucp_stream_cost(length);
+        ep->conn->stream->sent += ucp_stream_cost(length);
     }
     return result;
 }
@@ -85,12 +105,16 @@ static ucs_status_ptr_t ucp_stream_send(ucp_ep_t *ep, const void *buffer, size_t
     size_t length;
 
     UCP_WORKER_GUARD(ep->worker);
+    ucs_status_t status = ucp_stream_open(ep);
+    if (status != UCS_OK) {
+        return ucp_param_result(param, status);
+    }
     if (!ucp_param_allows_shortcut(param, count, &length)) {
         length = SIZE_MAX;
     }
     if (ucp_stream_may_send(ep->conn) &&
         ucp_conn_inject(ep->conn, UCP_MSG_STREAM, 0, buffer, length)) {
-        ep->conn->stream_sent += ucp_stream_cost(length);
+        ep->conn->stream->sent += ucp_stream_cost(length);
         return ucp_param_result(param, UCS_OK);
     }
     if (param->op_attr_mask & UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) {
@@ -119,12 +143,21 @@ ucs_status_ptr_t ucp_stream_send_nb(ucp_ep_h ep, const void *buffer, size_t coun
     return ucp_stream_send(ep, buffer, count, &param, UCP_STYLE_SEND_NB);
 }
 
-void ucp_stream_update_ready(ucp_conn_t *conn)
+/* Lists the endpoint for ucp_stream_worker_poll if, and only if, it has data for its owner. */
+static void ucp_stream_update_ready(ucp_conn_t *conn)
 {
-    if (ucs_list_is_empty(&conn->stream_data) || !(conn->ep->flags & UCP_EP_OWNED)) {
-        ucs_list_del_init(&conn->stream_link);
-    } else if (ucs_list_is_empty(&conn->stream_link)) {
-        ucs_list_add_tail(&conn->worker->ready_streams, &conn->stream_link);
+    ucp_stream_t *stream = conn->stream;
+    ucp_ep_t *ep         = conn->ep;
+
+    if (stream == NULL) {
+        return;
+    }
+    ep->flags =
+        (ep->flags & ~UCP_EP_UNREAD) | (ucs_list_is_empty(&stream->data) ? 0 : UCP_EP_UNREAD);
+    if (~ep->flags & (UCP_EP_UNREAD | UCP_EP_OWNED)) {
+        ucs_list_del_init(&stream->link);
+    } else if (ucs_list_is_empty(&stream->link)) {
+        ucs_list_add_tail(&conn->worker->ready_streams, &stream->link);
     }
 }
 
@@ -133,11 +166,11 @@ static void ucp_stream_grant(ucp_conn_t *conn)
 {
     uint64_t window = ucp_stream_window(conn);
 
-    if (conn->stream_arrived + window / 2 >= conn->stream_granted && conn->status == UCS_OK &&
-        (ucs_list_is_empty(&conn->stream_data) ||
-         ucp_tag_limit_allows(&conn->worker->tags, conn->worker->unread_bytes))) {
-        conn->stream_granted = conn->stream_arrived + window;
-        conn->notice_due     = true;
+    if (conn->stream->arrived + window / 2 >= conn->granted && conn->status == UCS_OK &&
+        (ucs_list_is_empty(&conn->stream->data) ||
+         ucp_desc_limit_allows(conn->worker, conn->worker->unread_bytes))) {
+        conn->granted    = conn->stream->arrived + window;
+        conn->notice_due = true;
         ucp_conn_need_attention(conn);
     }
 }
@@ -148,12 +181,12 @@ static void ucp_stream_discard(ucp_conn_t *conn, ucp_desc_t *desc)
     ucp_desc_put(conn->worker, desc);
 }
 
-void ucp_stream_cleanup(ucp_conn_t *conn)
+static void ucp_stream_drop_data(ucp_conn_t *conn)
 {
-    ucs_list_for_each(ucp_desc_t, desc, &conn->stream_data, link) {
+    ucs_list_for_each(ucp_desc_t, desc, &conn->stream->data, link) {
         ucp_stream_discard(conn, desc);
     }
-    ucs_list_del_init(&conn->stream_link);
+    ucp_stream_update_ready(conn);
 }
 
 /* Returns how many bytes the receive took. It leaves part of an element if it has whole ones. */
@@ -176,7 +209,7 @@ static bool ucp_stream_is_satisfied(const ucp_request_t *request)
             request->data.offset % request->stream.element == 0);
 }
 
-void ucp_stream_handle_data(uct_lane_t *lane, const void *data, size_t length)
+static void ucp_stream_handle_data(uct_lane_t *lane, const void *data, size_t length)
 {
     ucp_conn_t *conn = lane->owner;
     const char *next = (const char *)data + sizeof(uint64_t);
@@ -185,9 +218,13 @@ void ucp_stream_handle_data(uct_lane_t *lane, const void *data, size_t length)
         ucp_conn_reject_message(conn, "piece of a stream");
         return;
     }
-    conn->stream_arrived += ucp_stream_cost(length);
-    while (length > 0 && !ucs_list_is_empty(&conn->stream_receives)) {
-        ucp_request_t *request = ucs_list_first(&conn->stream_receives, ucp_request_t, link);
+    if (ucp_stream_get(conn) == NULL) {
+        ucp_conn_abort(conn, UCS_ERR_NO_MEMORY);
+        return;
+    }
+    conn->stream->arrived += ucp_stream_cost(length);
+    while (length > 0 && !ucs_list_is_empty(&conn->stream->receives)) {
+        ucp_request_t *request = ucs_list_first(&conn->stream->receives, ucp_request_t, link);
         size_t taken           = ucp_stream_fill(request, next, length);
         next += taken;
         length -= taken;
@@ -197,10 +234,10 @@ void ucp_stream_handle_data(uct_lane_t *lane, const void *data, size_t length)
         }
     }
     ucp_desc_t *desc =
-        length == 0 || ucp_ep_is_spent(conn->ep) ? NULL : ucp_conn_get_desc(conn, length, 1);
+        length == 0 || ucp_stream_is_spent(conn->ep) ? NULL : ucp_conn_get_desc(conn, length, 1);
     if (desc != NULL) {
         ucs_copy(desc->data, next, length);
-        ucs_list_add_tail(&conn->stream_data, &desc->link);
+        ucs_list_add_tail(&conn->stream->data, &desc->link);
         conn->worker->unread_bytes += ucp_stream_cost(length);
         ucp_stream_update_ready(conn);
     }
@@ -209,28 +246,57 @@ void ucp_stream_handle_data(uct_lane_t *lane, const void *data, size_t length)
 
 static void ucp_stream_end_receives(ucp_conn_t *conn, ucs_status_t status)
 {
-    while (!ucs_list_is_empty(&conn->stream_receives)) {
-        ucp_request_t *request = ucs_list_first(&conn->stream_receives, ucp_request_t, link);
+    while (conn->stream != NULL && !ucs_list_is_empty(&conn->stream->receives)) {
+        ucp_request_t *request = ucs_list_first(&conn->stream->receives, ucp_request_t, link);
         ucs_list_del(&request->link);
         ucp_request_complete(request, status);
     }
 }
 
-void ucp_stream_fail(ucp_conn_t *conn)
+/* Data that has arrived can still be read. */
+static void ucp_stream_fail(ucp_conn_t *conn)
 {
     ucp_stream_end_receives(conn, conn->status);
 }
 
-void ucp_stream_close(ucp_conn_t *conn)
+static void ucp_stream_close(ucp_conn_t *conn)
 {
-    ucp_stream_cleanup(conn);
-    ucp_stream_grant(conn);
-    ucp_stream_end_receives(conn, UCS_ERR_CANCELED);
+    if (conn->stream != NULL) {
+        ucp_stream_drop_data(conn);
+        ucp_stream_grant(conn);
+        ucp_stream_end_receives(conn, UCS_ERR_CANCELED);
+    }
 }
+
+/* Receives are left only if the worker is being destroyed. */
+static void ucp_stream_free(ucp_conn_t *conn)
+{
+    if (conn->stream != NULL) {
+        ucs_list_for_each(ucp_request_t, request, &conn->stream->receives, link) {
+            ucp_data_finish(&request->data, UCS_ERR_CANCELED);
+        }
+        ucp_stream_drop_data(conn);
+        free(conn->stream);
+    }
+}
+
+static void ucp_stream_worker_init(ucp_worker_t *worker)
+{
+    ucs_list_init(&worker->ready_streams);
+}
+
+const ucp_feature_t ucp_stream_feature = {
+    .messages    = (const ucp_message_kind_t[]){{UCP_MSG_STREAM, ucp_stream_handle_data}, {0}},
+    .worker_init = ucp_stream_worker_init,
+    .on          = {[UCP_EVENT_OWNED]     = ucp_stream_update_ready,
+                    [UCP_EVENT_CLOSED]    = ucp_stream_close,
+                    [UCP_EVENT_TORN_DOWN] = ucp_stream_fail,
+                    [UCP_EVENT_FREED]     = ucp_stream_free},
+};
 
 static void ucp_stream_read_stored(ucp_conn_t *conn, ucp_request_t *request)
 {
-    ucs_list_for_each(ucp_desc_t, desc, &conn->stream_data, link) {
+    ucs_list_for_each(ucp_desc_t, desc, &conn->stream->data, link) {
         do {
             desc->stream_offset += ucp_stream_fill(request, desc->data + desc->stream_offset,
                                                    desc->length - desc->stream_offset);
@@ -248,7 +314,7 @@ static size_t ucp_stream_stored(const ucp_conn_t *conn, size_t enough)
 {
     size_t length = 0;
 
-    ucs_list_for_each(ucp_desc_t, desc, &conn->stream_data, link) {
+    ucs_list_for_each(ucp_desc_t, desc, &conn->stream->data, link) {
         length += desc->length - desc->stream_offset;
         if (length >= enough) {
             break;
@@ -264,9 +330,9 @@ static ucs_status_ptr_t ucp_stream_receive(ucp_ep_t *ep, void *buffer, size_t co
     ucp_datatype_t datatype = ucp_param_datatype(param);
 
     UCP_WORKER_GUARD(ep->worker);
-    if ((!ucp_ep_is_used(ep) && ucp_ep_open(ep) == UCS_ERR_NO_MEMORY) || ucp_ep_is_spent(ep)) {
-        return ucp_param_result(param,
-                                ucp_ep_is_used(ep) ? UCS_ERR_NOT_CONNECTED : UCS_ERR_NO_MEMORY);
+    ucs_status_t status = ucp_stream_open(ep);
+    if (status != UCS_OK || ucp_stream_is_spent(ep)) {
+        return ucp_param_result(param, status != UCS_OK ? status : UCS_ERR_NOT_CONNECTED);
     }
     ucp_conn_t *conn       = ep->conn;
     ucp_request_t *request = ucp_request_prepare(ep->worker, buffer, count, param, style, false);
@@ -282,18 +348,20 @@ static ucs_status_ptr_t ucp_stream_receive(ucp_ep_t *ep, void *buffer, size_t co
     size_t needed = request->stream.wait_all
                         ? request->data.length
                         : ucs_min(request->stream.element, request->data.length);
-    if ((conn->is_torn_down || (param->op_attr_mask & UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)) &&
+    if ((conn->state >= UCP_CONN_TORN_DOWN ||
+         (param->op_attr_mask & UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)) &&
         ucp_stream_stored(conn, needed) < needed) {
-        return ucp_request_refuse(request, conn->is_torn_down ? conn->status : UCS_ERR_NO_RESOURCE);
+        return ucp_request_refuse(request, conn->state >= UCP_CONN_TORN_DOWN ? conn->status
+                                                                             : UCS_ERR_NO_RESOURCE);
     }
     ucp_data_stage(&request->data);
     ucp_stream_read_stored(conn, request);
-    if (ucp_stream_is_satisfied(request) || conn->is_torn_down) {
+    if (ucp_stream_is_satisfied(request) || conn->state >= UCP_CONN_TORN_DOWN) {
         *length = request->info.length;
         ucp_request_complete(request, UCS_OK);
     } else {
         request->state = UCP_STATE_STREAM_POSTED;
-        ucs_list_add_tail(&conn->stream_receives, &request->link);
+        ucs_list_add_tail(&conn->stream->receives, &request->link);
     }
     return ucp_request_return(request, param->op_attr_mask);
 }
@@ -330,10 +398,10 @@ ucs_status_ptr_t ucp_stream_recv_data_nb(ucp_ep_h ep, size_t *length)
 {
     UCP_WORKER_GUARD(ep->worker);
     ucp_conn_t *conn = ep->conn;
-    if (!ucp_ep_is_used(ep) || ucs_list_is_empty(&conn->stream_data)) {
-        return UCS_STATUS_PTR(conn->is_torn_down ? conn->status : UCS_OK);
+    if (!(ep->flags & UCP_EP_UNREAD)) {
+        return UCS_STATUS_PTR(conn->state >= UCP_CONN_TORN_DOWN ? conn->status : UCS_OK);
     }
-    ucp_desc_t *desc = ucs_list_first(&conn->stream_data, ucp_desc_t, link);
+    ucp_desc_t *desc = ucs_list_first(&conn->stream->data, ucp_desc_t, link);
     *length          = desc->length - desc->stream_offset;
     if (desc->stream_offset > 0) {
         memmove(desc->data, desc->data + desc->stream_offset, *length);
@@ -358,8 +426,8 @@ ssize_t ucp_stream_worker_poll(ucp_worker_h worker, ucp_stream_poll_ep_t *poll_e
 
     UCP_WORKER_GUARD(worker);
     for (; count < max_eps && !ucs_list_is_empty(&worker->ready_streams); count++) {
-        ucp_conn_t *conn = ucs_list_first(&worker->ready_streams, ucp_conn_t, stream_link);
-        ucs_list_del_init(&conn->stream_link);
+        const ucp_conn_t *conn = ucs_list_first(&worker->ready_streams, ucp_stream_t, link)->conn;
+        ucs_list_del_init(&conn->stream->link);
         poll_eps[count] = (ucp_stream_poll_ep_t){.ep = conn->ep, .user_data = conn->ep->user_data};
     }
     return (ssize_t)count;

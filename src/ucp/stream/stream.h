@@ -6,20 +6,18 @@
 #ifndef UCP_STREAM_STREAM_H_
 #define UCP_STREAM_STREAM_H_
 
-#include <ucp/core/conn.h>
+#include <ucp/conn/conn.h>
 
-void ucp_stream_init(ucp_conn_t *conn);
-void ucp_stream_cleanup(ucp_conn_t *conn);
+/* What a connection has of them, from the first use. */
+typedef struct ucp_stream {
+    ucp_conn_t *conn;
+    ucs_list_t data;
+    ucs_list_t receives;
+    ucs_list_t link; /* among the worker's with data */
+    uint64_t sent;   /* these count from the start, as ucp_stream_cost does */
+    uint64_t arrived;
+} ucp_stream_t;
 
-void ucp_stream_handle_data(uct_lane_t *lane, const void *data, size_t length);
-
-/* Ends the posted receives. Data that has arrived can still be read. */
-void ucp_stream_fail(ucp_conn_t *conn);
-
-/* Cancels the posted receives and drops the data. */
-void ucp_stream_close(ucp_conn_t *conn);
-
-/* Lists the endpoint for ucp_stream_worker_poll if, and only if, it has data for its owner. */
-void ucp_stream_update_ready(ucp_conn_t *conn);
+extern const ucp_feature_t ucp_stream_feature;
 
 #endif

@@ -1,8 +1,6 @@
-#include <ucp/core/conn.h>
-#include <ucs/host/sys.h>
+#include "match.h"
 
-#define UCP_TAG_LONG_SEARCH   16
-#define UCP_TAG_GUESSED_LIMIT (16 * UCS_MIB)
+#define UCP_TAG_LONG_SEARCH 16
 
 /* A descriptor has one in every index, chained from the last index to the first. */
 typedef struct ucp_tag_entry {
@@ -11,8 +9,10 @@ typedef struct ucp_tag_entry {
     struct ucp_tag_entry *next;
 } ucp_tag_entry_t;
 
-void ucp_tag_match_init(ucp_tag_match_t *tags, uint64_t max_unexpected)
+void ucp_tag_match_init(ucp_worker_t *worker)
 {
+    ucp_tag_match_t *tags = ucp_worker_tags(worker);
+
     for (unsigned i = 0; i < UCP_TAG_TABLES; i++) {
         ucs_hash_init(&tags->tables[i].hash);
     }
@@ -23,8 +23,19 @@ void ucp_tag_match_init(ucp_tag_match_t *tags, uint64_t max_unexpected)
     ucs_list_init(&tags->recent);
     ucs_list_init(&tags->overflow);
     ucs_list_init(&tags->unexpected);
-    tags->has_guessed_limit = max_unexpected == UCS_OPTION_AUTO;
-    tags->unexpected_limit  = tags->has_guessed_limit ? UCP_TAG_GUESSED_LIMIT : max_unexpected;
+}
+
+void ucp_tag_match_trim(ucp_worker_t *worker)
+{
+    ucp_tag_match_t *tags = ucp_worker_tags(worker);
+
+    ucs_mpool_trim(&tags->entries);
+    for (unsigned i = 0; i < UCP_TAG_TABLES; i++) {
+        ucs_hash_trim(&tags->tables[i].hash);
+    }
+    for (unsigned i = 0; i < UCP_TAG_INDEXES; i++) {
+        ucs_hash_trim(&tags->indexes[i].hash);
+    }
 }
 
 static void ucp_tag_free_entry(ucs_hash_node_t *node, void *pool)
@@ -48,8 +59,9 @@ static void ucp_tag_abandon_posted(ucs_hash_node_t *node, void *arg)
     ucp_data_finish(&ucs_container_of(node, ucp_request_t, node)->data, UCS_ERR_CANCELED);
 }
 
-void ucp_tag_match_cleanup(ucp_tag_match_t *tags, ucp_worker_t *worker)
+void ucp_tag_match_cleanup(ucp_worker_t *worker)
 {
+    ucp_tag_match_t *tags        = ucp_worker_tags(worker);
     const uint8_t being_received = UCP_DESC_PARTIAL | UCP_DESC_CONSUMED;
 
     ucp_tag_drop_indexes(tags);
@@ -103,7 +115,7 @@ void ucp_tag_unpost(ucp_tag_match_t *tags, ucp_request_t *request)
 {
     bool is_empty;
 
-    if (request->queue == UCP_TAG_RECENT) {
+    if (request->queue == UCP_QUEUE_RECENT) {
         ucs_list_del(&request->link);
         return;
     }
@@ -194,30 +206,19 @@ static bool ucp_tag_index_desc(ucp_tag_match_t *tags, ucp_tag_table_t *index, uc
 
 static size_t ucp_tag_desc_cost(const ucp_desc_t *desc)
 {
-    bool is_only_offer = (desc->flags & (UCP_DESC_RNDV | UCP_DESC_URGENT)) == UCP_DESC_RNDV;
-
-    return sizeof(*desc) + (is_only_offer ? sizeof(ucp_wire_offer_t) : desc->length);
-}
-
-bool ucp_tag_limit_allows(ucp_tag_match_t *tags, size_t bytes)
-{
-    if (ucs_unlikely(bytes > tags->unexpected_limit) && tags->has_guessed_limit) {
-        tags->has_guessed_limit = false;
-        tags->unexpected_limit  = ucs_memory_share(0) / 4;
-    }
-    return bytes <= tags->unexpected_limit;
+    return sizeof(*desc) + (desc->flags & UCP_DESC_RNDV ? sizeof(ucp_wire_offer_t) : desc->length);
 }
 
 void ucp_tag_add_unexpected(ucp_conn_t *conn, ucp_desc_t *desc)
 {
-    ucp_tag_match_t *tags = &conn->worker->tags;
+    ucp_tag_match_t *tags = ucp_worker_tags(conn->worker);
 
     ucs_list_add_tail(&tags->unexpected, &desc->link);
     for (unsigned i = 0; i < tags->num_indexes; i++) {
         ucp_tag_index_desc(tags, &tags->indexes[i], desc);
     }
     tags->unexpected_bytes += ucp_tag_desc_cost(desc);
-    if (ucs_unlikely(!ucp_tag_limit_allows(tags, tags->unexpected_bytes))) {
+    if (ucs_unlikely(!ucp_desc_limit_allows(conn->worker, tags->unexpected_bytes))) {
         tags->is_throttling = true;
         ucp_conn_notify(conn, UCP_NOTICE_THROTTLE, 0);
     }
@@ -261,19 +262,14 @@ ucp_desc_t *ucp_tag_find_unexpected(ucp_tag_match_t *tags, ucp_tag_t tag, ucp_ta
     return found;
 }
 
-static void ucp_tag_end_throttling(ucp_worker_t *worker)
+static void ucp_tag_end_throttling(ucp_conn_t *conn)
 {
-    worker->tags.is_throttling = false;
-    for (uint32_t i = 0; i < worker->conn_ids.capacity; i++) {
-        if (worker->conn_ids.slots[i].object != NULL) {
-            ucp_conn_notify(worker->conn_ids.slots[i].object, 0, UCP_NOTICE_THROTTLE);
-        }
-    }
+    ucp_conn_notify(conn, 0, UCP_NOTICE_THROTTLE);
 }
 
 void ucp_tag_take_unexpected(ucp_worker_t *worker, ucp_desc_t *desc)
 {
-    ucp_tag_match_t *tags = &worker->tags;
+    ucp_tag_match_t *tags = ucp_worker_tags(worker);
 
     for (unsigned i = tags->num_indexes; i-- > 0;) {
         ucp_tag_entry_t *entry = desc->entries;
@@ -286,7 +282,9 @@ void ucp_tag_take_unexpected(ucp_worker_t *worker, ucp_desc_t *desc)
         tags->num_indexes = 0;
     }
     tags->unexpected_bytes -= ucp_tag_desc_cost(desc);
-    if (ucs_unlikely(tags->is_throttling) && tags->unexpected_bytes <= tags->unexpected_limit / 2) {
-        ucp_tag_end_throttling(worker);
+    if (ucs_unlikely(tags->is_throttling) &&
+        tags->unexpected_bytes <= worker->unexpected_limit / 2) {
+        tags->is_throttling = false;
+        ucp_worker_visit_conns(worker, ucp_tag_end_throttling);
     }
 }

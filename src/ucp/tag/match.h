@@ -5,12 +5,9 @@
 #ifndef UCP_TAG_MATCH_H_
 #define UCP_TAG_MATCH_H_
 
-#include <ucp/core/desc.h>
-#include <ucs/datastruct/hash.h>
-#include <ucs/datastruct/mpool.h>
+#include <ucp/conn/conn.h>
 
-#define UCP_TAG_TABLES  8                    /* receives with further masks share a list */
-#define UCP_TAG_RECENT  (UCP_TAG_TABLES + 1) /* as a request's `queue` */
+#define UCP_TAG_TABLES  8 /* receives with further masks share a list */
 #define UCP_TAG_INDEXES 4
 
 typedef struct {
@@ -27,22 +24,25 @@ typedef struct {
     ucp_tag_table_t tables[UCP_TAG_TABLES];
     ucs_list_t overflow;
     size_t unexpected_bytes;
-    size_t unexpected_limit;
-    bool has_guessed_limit; /* the real one costs system calls, and is rarely needed */
     bool is_throttling;
     ucp_tag_table_t indexes[UCP_TAG_INDEXES];
     ucs_mpool_t entries; /* of the indexes */
 } ucp_tag_match_t;
 
-struct ucp_conn;
+/* It lies right behind the worker, where no load is needed to find it. */
+UCS_INLINE ucp_tag_match_t *ucp_worker_tags(const ucp_worker_t *worker)
+{
+    return (ucp_tag_match_t *)(worker + 1);
+}
 
-void ucp_tag_match_init(ucp_tag_match_t *tags, uint64_t max_unexpected);
-void ucp_tag_match_cleanup(ucp_tag_match_t *tags, ucp_worker_h worker);
+void ucp_tag_match_init(ucp_worker_t *worker);
+void ucp_tag_match_trim(ucp_worker_t *worker);
+void ucp_tag_match_cleanup(ucp_worker_t *worker);
 
 /* The oldest receive that matches, or NULL. */
-struct ucp_request *ucp_tag_take_posted(ucp_tag_match_t *tags, ucp_tag_t tag);
+ucp_request_t *ucp_tag_take_posted(ucp_tag_match_t *tags, ucp_tag_t tag);
 
-void ucp_tag_unpost(ucp_tag_match_t *tags, struct ucp_request *request);
+void ucp_tag_unpost(ucp_tag_match_t *tags, ucp_request_t *request);
 size_t ucp_tag_count_posted(const ucp_tag_match_t *tags);
 
 UCS_INLINE bool ucp_tag_none_posted(const ucp_tag_match_t *tags)
@@ -65,11 +65,8 @@ UCS_INLINE ucp_desc_t *ucp_tag_match_oldest(const ucp_tag_match_t *tags, ucp_tag
     return !ucs_list_is_empty(&tags->unexpected) && ((desc->tag ^ tag) & mask) == 0 ? desc : NULL;
 }
 
-/* Whether UCX_MAX_UNEXPECTED allows this many bytes. */
-bool ucp_tag_limit_allows(ucp_tag_match_t *tags, size_t bytes);
-
 /* Asks the sender to hold its messages back if there are too many. */
-void ucp_tag_add_unexpected(struct ucp_conn *conn, ucp_desc_t *desc);
+void ucp_tag_add_unexpected(ucp_conn_t *conn, ucp_desc_t *desc);
 
 /* The oldest match, or NULL. */
 ucp_desc_t *ucp_tag_find_unexpected(ucp_tag_match_t *tags, ucp_tag_t tag, ucp_tag_t mask);

@@ -1,11 +1,9 @@
-#include "recv.h"
+/* Receiving tagged messages. */
+#include "tag.h"
 
 #include <ucp/proto/eager.h>
 #include <ucp/proto/rndv.h>
 #include <uct/api/burst.h>
-
-/* From here on, storing a message takes malloc's slow path: more than a progress call costs. */
-#define UCP_TAG_DEAR_TO_STORE UCS_KIB
 
 /* For a request in UCP_STATE_POSTED. Returns the caller's handle. */
 UCS_INLINE void *ucp_tag_post(ucp_tag_match_t *tags, ucp_request_t *request, ucp_tag_t tag,
@@ -60,12 +58,12 @@ static UCS_NOINLINE void ucp_tag_store_any(ucp_conn_t *conn, ucp_tag_t tag, cons
 static UCS_NOINLINE void ucp_tag_store_whole(ucp_conn_t *conn, ucp_tag_t tag, const void *data,
                                              size_t length)
 {
-    ucp_tag_match_t *tags = &conn->worker->tags;
+    ucp_tag_match_t *tags = ucp_worker_tags(conn->worker);
     ucs_mpool_t *pool     = &conn->worker->desc_pools[0];
     size_t bytes          = tags->unexpected_bytes + sizeof(ucp_desc_t) + length;
 
-    if (length > UCP_DESC_SHORT || ucs_mpool_is_empty(pool) || bytes > tags->unexpected_limit ||
-        !ucp_tag_unexpected_are_plain(tags)) {
+    if (length > UCP_DESC_SHORT || ucs_mpool_is_empty(pool) ||
+        bytes > conn->worker->unexpected_limit || !ucp_tag_unexpected_are_plain(tags)) {
         ucp_tag_store_any(conn, tag, data, length);
         return;
     }
@@ -114,7 +112,7 @@ UCS_INLINE void ucp_tag_deliver_whole(ucp_request_t *request, ucp_tag_t tag, con
 static UCS_NOINLINE void ucp_tag_match_any(ucp_conn_t *conn, ucp_tag_t tag, const void *payload,
                                            size_t length)
 {
-    ucp_request_t *request = ucp_tag_take_posted(&conn->worker->tags, tag);
+    ucp_request_t *request = ucp_tag_take_posted(ucp_worker_tags(conn->worker), tag);
 
     if (request == NULL) {
         ucp_tag_store_whole(conn, tag, payload, length);
@@ -139,39 +137,22 @@ UCS_INLINE void ucp_tag_match_whole(ucp_conn_t *conn, ucp_tag_match_t *tags, ucp
     }
 }
 
-/* Asks for a pause after the only receive, for the reason that ucp_sink_handle_more gives. */
-static UCS_NOINLINE void ucp_tag_handle_long(uct_lane_t *lane, const void *data, size_t length)
-{
-    ucp_conn_t *conn      = lane->owner;
-    ucp_tag_match_t *tags = &conn->worker->tags;
-    bool was_awaited      = !ucp_tag_none_posted(tags);
-
-    if (length < sizeof(ucp_tag_t)) {
-        ucp_conn_reject_message(conn, "tagged message");
-        return;
-    }
-    ucp_tag_match_whole(conn, tags, ucp_wire_word(data), (const char *)data + sizeof(ucp_tag_t),
-                        length - sizeof(ucp_tag_t));
-    lane->wants_pause = was_awaited && ucp_tag_none_posted(tags);
-}
-
-void ucp_tag_handle_whole(uct_lane_t *lane, const void *data, size_t length)
+static void ucp_tag_handle_whole(uct_lane_t *lane, const void *data, size_t length)
 {
     ucp_conn_t *conn = lane->owner;
 
-    /* Also true of a message with no room for its tag. */
-    if (ucs_unlikely(length - sizeof(ucp_tag_t) >= UCP_TAG_DEAR_TO_STORE)) {
-        ucp_tag_handle_long(lane, data, length);
+    if (ucs_unlikely(length < sizeof(ucp_tag_t))) {
+        ucp_conn_reject_message(conn, "tagged message");
         return;
     }
-    ucp_tag_match_whole(conn, &conn->worker->tags, ucp_wire_word(data),
+    ucp_tag_match_whole(conn, ucp_worker_tags(conn->worker), ucp_wire_word(data),
                         (const char *)data + sizeof(ucp_tag_t), length - sizeof(ucp_tag_t));
 }
 
-char *ucp_tag_handle_burst(uct_lane_t *lane, const uct_burst_t *burst)
+static char *ucp_tag_handle_burst(uct_lane_t *lane, const uct_burst_t *burst)
 {
     ucp_conn_t *conn        = lane->owner;
-    ucp_tag_match_t *tags   = &conn->worker->tags;
+    ucp_tag_match_t *tags   = ucp_worker_tags(conn->worker);
     uct_burst_place_t place = burst->first;
     size_t length           = burst->length - sizeof(ucp_tag_t);
 
@@ -199,17 +180,19 @@ static void ucp_tag_receive_stored(ucp_request_t *request, ucp_desc_t *desc)
     ucp_request_complete(request, request->result);
 }
 
-void ucp_tag_on_whole(ucp_conn_t *conn, ucp_desc_t *desc)
+/* Ends the receive that matched a descriptor while it was partial, if one did. */
+static void ucp_tag_on_whole(ucp_conn_t *conn, ucp_desc_t *desc)
 {
     if (desc->flags & UCP_DESC_CONSUMED) {
         ucp_tag_receive_stored(desc->request, desc);
     }
 }
 
-void ucp_tag_open_sink(ucp_conn_t *conn, const void *header, size_t length)
+/* Points the connection's sink at a receive or a descriptor. `length` is the first fragment's. */
+static void ucp_tag_open_sink(ucp_conn_t *conn, const void *header, size_t length)
 {
     const ucp_wire_tag_first_t *first = header;
-    ucp_request_t *request            = ucp_tag_take_posted(&conn->worker->tags, first->tag);
+    ucp_request_t *request = ucp_tag_take_posted(ucp_worker_tags(conn->worker), first->tag);
 
     if (request == NULL) {
         ucp_desc_t *desc = ucp_tag_store(conn, first->tag, first->length, first->length, 0);
@@ -229,7 +212,7 @@ void ucp_tag_open_sink(ucp_conn_t *conn, const void *header, size_t length)
     }
 }
 
-void ucp_tag_handle_first(uct_lane_t *lane, const void *data, size_t length)
+static void ucp_tag_handle_first(uct_lane_t *lane, const void *data, size_t length)
 {
     const ucp_wire_tag_first_t *first = data;
     ucp_conn_t *conn                  = lane->owner;
@@ -240,10 +223,11 @@ void ucp_tag_handle_first(uct_lane_t *lane, const void *data, size_t length)
         ucp_sink_handle_first(conn, data, length, sizeof(*first), ucp_tag_open_sink);
         return;
     }
-    ucp_tag_match_whole(conn, &conn->worker->tags, first->tag, first + 1, length - sizeof(*first));
+    ucp_tag_match_whole(conn, ucp_worker_tags(conn->worker), first->tag, first + 1,
+                        length - sizeof(*first));
 }
 
-void ucp_tag_handle_rts(uct_lane_t *lane, const void *data, size_t length)
+static void ucp_tag_handle_rts(uct_lane_t *lane, const void *data, size_t length)
 {
     const ucp_wire_offer_t *offer = (const void *)((const char *)data + sizeof(ucp_tag_t));
     ucp_conn_t *conn              = lane->owner;
@@ -253,25 +237,37 @@ void ucp_tag_handle_rts(uct_lane_t *lane, const void *data, size_t length)
         return;
     }
     ucp_tag_t tag          = ucp_wire_word(data);
-    ucp_request_t *request = ucp_tag_take_posted(&conn->worker->tags, tag);
+    ucp_request_t *request = ucp_tag_take_posted(ucp_worker_tags(conn->worker), tag);
     if (request != NULL) {
         ucp_tag_accept(request, tag, offer->length);
         ucp_rndv_receive(request, conn, offer);
         return;
     }
-    size_t size    = length - sizeof(ucp_tag_t);
-    bool is_urgent = offer->flags & UCP_OFFER_URGENT;
-    ucp_desc_t *desc =
-        ucp_tag_store(conn, tag, is_urgent ? ucs_max(size, offer->length) : size, offer->length,
-                      UCP_DESC_RNDV | (is_urgent ? UCP_DESC_URGENT : 0));
-    if (desc == NULL) {
-        return;
-    }
-    memcpy(desc->data, offer, size);
-    if (is_urgent) {
-        ucp_tag_note_urgent(conn, desc);
+    size_t size      = length - sizeof(ucp_tag_t);
+    ucp_desc_t *desc = ucp_tag_store(conn, tag, size, offer->length, UCP_DESC_RNDV);
+    if (desc != NULL) {
+        memcpy(desc->data, offer, size);
     }
 }
+
+static void *ucp_tag_place(uct_lane_t *lane, const void *header, size_t length)
+{
+    return ucp_sink_place(lane, header, length, ucp_tag_open_sink);
+}
+
+const ucp_feature_t ucp_tag_feature = {
+    .messages =
+        (const ucp_message_kind_t[]){
+            {UCP_MSG_TAG, ucp_tag_handle_whole, ucp_tag_handle_burst},
+            {UCP_MSG_TAG_FIRST, ucp_tag_handle_first, .place = ucp_tag_place,
+             sizeof(ucp_wire_tag_first_t)},
+            {UCP_MSG_TAG_RTS, ucp_tag_handle_rts},
+            {0},
+        },
+    .worker_init    = ucp_tag_match_init,
+    .worker_trim    = ucp_tag_match_trim,
+    .worker_cleanup = ucp_tag_match_cleanup,
+};
 
 /* The descriptor has left the unexpected queue. */
 static ucs_status_ptr_t ucp_tag_receive_desc(ucp_request_t *request, ucp_desc_t *desc,
@@ -283,12 +279,8 @@ static ucs_status_ptr_t ucp_tag_receive_desc(ucp_request_t *request, ucp_desc_t 
         ucp_conn_send_done(ucp_desc_conn(worker, desc), desc->sync_id, UCS_OK);
     }
     if (desc->flags & UCP_DESC_RNDV) {
-        ucp_conn_t *conn = ucp_desc_conn(worker, desc);
-        if (conn != NULL && conn->urgent == desc) {
-            conn->urgent = NULL;
-        }
         ucp_tag_accept(request, desc->tag, desc->length);
-        ucp_rndv_receive(request, conn, (const void *)desc->data);
+        ucp_rndv_receive(request, ucp_desc_conn(worker, desc), (const void *)desc->data);
         ucp_desc_put(worker, desc);
     } else if (desc->flags & UCP_DESC_PARTIAL) {
         desc->flags |= UCP_DESC_CONSUMED;
@@ -323,8 +315,8 @@ UCS_INLINE bool ucp_tag_try_copy(ucp_worker_t *worker, ucp_desc_t *desc, void *b
         ucp_request_of(param->request)->worker = worker;
     }
     ucs_copy(buffer, desc->data, desc->length);
-    if (ucs_likely(ucp_tag_unexpected_are_plain(&worker->tags))) {
-        worker->tags.unexpected_bytes -= sizeof(*desc) + desc->length;
+    if (ucs_likely(ucp_tag_unexpected_are_plain(ucp_worker_tags(worker)))) {
+        ucp_worker_tags(worker)->unexpected_bytes -= sizeof(*desc) + desc->length;
     } else {
         ucp_tag_take_unexpected(worker, desc);
     }
@@ -338,7 +330,7 @@ static UCS_NOINLINE ucs_status_ptr_t ucp_tag_receive(ucp_worker_t *worker, void 
                                                      ucp_request_style_t style)
 {
     UCP_WORKER_GUARD(worker);
-    ucp_desc_t *desc = ucp_tag_find_unexpected(&worker->tags, tag, mask);
+    ucp_desc_t *desc = ucp_tag_find_unexpected(ucp_worker_tags(worker), tag, mask);
     if (desc != NULL && ucp_tag_try_copy(worker, desc, buffer, count, param)) {
         return ucp_param_result(param, UCS_OK);
     }
@@ -352,7 +344,7 @@ static UCS_NOINLINE ucs_status_ptr_t ucp_tag_receive(ucp_worker_t *worker, void 
     }
     if (desc == NULL) {
         request->state = UCP_STATE_POSTED;
-        ucp_tag_post(&worker->tags, request, tag, mask);
+        ucp_tag_post(ucp_worker_tags(worker), request, tag, mask);
         return ucp_request_return(request, 0);
     }
     ucp_tag_take_unexpected(worker, desc);
@@ -365,7 +357,8 @@ static UCS_NOINLINE ucs_status_ptr_t ucp_tag_receive_nbx(ucp_worker_t *worker, v
                                                          ucp_tag_t mask,
                                                          const ucp_request_param_t *param)
 {
-    ucp_desc_t *desc = worker->is_locking ? NULL : ucp_tag_match_oldest(&worker->tags, tag, mask);
+    ucp_desc_t *desc =
+        worker->is_locking ? NULL : ucp_tag_match_oldest(ucp_worker_tags(worker), tag, mask);
 
     if (desc != NULL && ucp_tag_try_copy(worker, desc, buffer, count, param)) {
         return ucp_param_result(param, UCS_OK);
@@ -380,17 +373,17 @@ UCS_INLINE ucs_status_ptr_t ucp_tag_receive_inline(ucp_worker_t *worker, void *b
 {
     size_t length;
 
-    if (ucs_unlikely(worker->is_locking || !ucs_list_is_empty(&worker->tags.unexpected) ||
-                     (param->op_attr_mask & UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) ||
-                     ucs_mpool_is_empty(&worker->requests) ||
-                     !ucp_param_is_bytes(param, count, &length))) {
+    if (ucs_unlikely(
+            worker->is_locking || !ucs_list_is_empty(&ucp_worker_tags(worker)->unexpected) ||
+            (param->op_attr_mask & UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) ||
+            ucs_mpool_is_empty(&worker->requests) || !ucp_param_is_bytes(param, count, &length))) {
         return style == UCP_STYLE_TAG_RECV
                    ? ucp_tag_receive_nbx(worker, buffer, count, tag, mask, param)
                    : ucp_tag_receive(worker, buffer, count, tag, mask, param, style);
     }
     ucp_request_t *request = ucp_request_get_as(worker, param, style, 0, UCP_STATE_POSTED);
     ucp_data_init_bytes(&request->data, buffer, length);
-    return ucp_tag_post(&worker->tags, request, tag, mask);
+    return ucp_tag_post(ucp_worker_tags(worker), request, tag, mask);
 }
 
 ucs_status_ptr_t ucp_tag_recv_nbx(ucp_worker_h worker, void *buffer, size_t count, ucp_tag_t tag,
@@ -416,7 +409,7 @@ static UCS_NOINLINE ucp_desc_t *ucp_tag_probe(ucp_worker_t *worker, ucp_tag_t ta
                                               ucp_tag_recv_info_t *info)
 {
     UCP_WORKER_GUARD(worker);
-    ucp_desc_t *desc = ucp_tag_find_unexpected(&worker->tags, tag, tag_mask);
+    ucp_desc_t *desc = ucp_tag_find_unexpected(ucp_worker_tags(worker), tag, tag_mask);
     if (desc != NULL) {
         *info = (ucp_tag_recv_info_t){desc->tag, desc->length};
         if (remove) {
@@ -431,12 +424,12 @@ ucp_tag_message_h ucp_tag_probe_nb(ucp_worker_h worker, ucp_tag_t tag, ucp_tag_t
                                    int remove, ucp_tag_recv_info_t *info)
 {
     if (ucs_likely(!worker->is_locking)) {
-        ucp_desc_t *desc = ucp_tag_match_oldest(&worker->tags, tag, tag_mask);
+        ucp_desc_t *desc = ucp_tag_match_oldest(ucp_worker_tags(worker), tag, tag_mask);
         if (desc != NULL && !remove) {
             *info = (ucp_tag_recv_info_t){desc->tag, desc->length};
             return desc;
         }
-        if (ucs_list_is_empty(&worker->tags.unexpected)) {
+        if (ucs_list_is_empty(&ucp_worker_tags(worker)->unexpected)) {
             return NULL;
         }
     }

@@ -1,20 +1,18 @@
 /* Sending tagged messages: whole, in fragments, or by rendezvous. */
-#include <ucp/core/route.h>
 #include <ucp/proto/eager.h>
 #include <ucp/proto/rndv.h>
 
-static ucs_status_t ucp_tag_advance_rts(ucp_request_t *request, bool is_urgent)
+static ucs_status_t ucp_tag_advance_rts(ucp_request_t *request)
 {
     ucp_wire_offer_t offer;
     ucs_status_t status = ucp_rndv_offer(request, &offer);
 
     if (status == UCS_OK) {
-        offer.flags |= is_urgent ? UCP_OFFER_URGENT : 0;
         status = ucp_conn_send(request->conn, UCP_MSG_TAG_RTS, &request->tag.tag, sizeof(ucp_tag_t),
                                &offer, ucp_wire_offer_size(&offer));
     }
     if (status == UCS_OK) {
-        ucp_rndv_offered(request, is_urgent);
+        ucp_rndv_offered(request);
     }
     return status;
 }
@@ -35,32 +33,12 @@ static ucs_status_t ucp_tag_advance_first(ucp_request_t *request)
     return ucp_eager_send_fragments(request, UCP_MSG_TAG_FIRST, &first, sizeof(first));
 }
 
-static bool ucp_tag_is_left_to_peer(const ucp_request_t *request)
+static ucp_operation_t ucp_tag_operation(const ucp_request_t *request)
 {
-    const ucp_conn_t *conn   = request->conn;
-    const uct_iface_t *iface = conn->lane->iface;
-
-    return iface->transport->prefers_get != NULL &&
-           (request->tag.is_blocking || request->data.length < conn->rndv_threshold) &&
-           ucp_data_is_flat(&request->data) &&
-           ucp_rndv_setting(conn->worker, iface, conn->ep->address) == UCS_OPTION_AUTO &&
-           iface->transport->prefers_get(conn->lane, request->data.length,
-                                         request->tag.is_blocking);
-}
-
-/* Whether the send may wait for its receive. Programs rely on blocking ones being buffered. */
-static bool ucp_tag_is_long(const ucp_request_t *request)
-{
-    const ucp_conn_t *conn = request->conn;
-
-    if (request->data.length < conn->rndv_threshold) {
-        return false;
+    if (request->conn->peer_flags & UCP_NOTICE_THROTTLE) {
+        return UCP_OPERATION_RENDEZVOUS;
     }
-    size_t blocking =
-        request->tag.is_blocking ? conn->worker->context->config.rndv_blocking_thresh : 0;
-    return request->data.length >= ucp_rndv_threshold(conn->worker, conn->lane->iface,
-                                                      conn->ep->address,
-                                                      ucs_max(blocking, conn->lane->eager_limit));
+    return request->tag.is_blocking ? UCP_OPERATION_BLOCKING_SEND : UCP_OPERATION_SEND;
 }
 
 /* The protocol is chosen here and not in the call, since only now is there a lane. */
@@ -70,13 +48,11 @@ static ucs_status_t ucp_tag_advance(ucp_request_t *request)
     size_t length    = request->data.length;
     ucs_status_t status;
 
-    if (!(request->flags & (UCP_REQUEST_STARTED | UCP_REQUEST_UNACKED))) {
-        if (ucp_tag_is_long(request) || (conn->peer_flags & UCP_NOTICE_THROTTLE)) {
-            return ucp_tag_advance_rts(request, false);
-        }
-        if (ucp_tag_is_left_to_peer(request)) {
-            return ucp_tag_advance_rts(request, request->tag.is_blocking && !request->tag.is_sync);
-        }
+    if (!(request->flags & (UCP_REQUEST_STARTED | UCP_REQUEST_UNACKED)) &&
+        ucp_protocol_choose(&conn->path, ucp_tag_operation(request), length,
+                            ucp_data_layout(&request->data),
+                            UCP_LAYOUT_FLAT) != UCP_PROTOCOL_EAGER) {
+        return ucp_tag_advance_rts(request);
     }
     if (!(request->flags & UCP_REQUEST_STARTED) && !request->tag.is_sync &&
         ucp_eager_fits(request, length)) {

@@ -29,6 +29,7 @@ BEGIN_C_DECLS
 #define UCT_MIN_MESSAGE      128 /* every lane takes messages of this size */
 #define UCT_MAX_DEVICE_NAME  72
 #define UCT_MAX_INJECTED_PUT 4096
+#define UCT_DISTANCE_STEP    256
 
 typedef struct uct_transport uct_transport_t;
 typedef struct uct_selection uct_selection_t;
@@ -63,11 +64,10 @@ struct uct_iface {
     /* Set by iface_open. */
     uint8_t address_length;
     uint8_t address[UCT_MAX_ADDRESS];
-    size_t rndv_threshold;  /* from this size on, a rendezvous beats an eager send */
-    size_t max_eager_limit; /* that a lane may come to have */
-    size_t rma_threshold;   /* from this size on, put and get beat messages */
-    double latency;         /* seconds: a nominal figure */
-    double bandwidth;       /* bytes per second; weights the stripes of a transfer */
+    size_t rndv_threshold; /* from this size on, a rendezvous beats an eager send */
+    size_t rma_threshold;  /* from this size on, put and get beat messages */
+    double latency;        /* seconds: a nominal figure */
+    double bandwidth;      /* bytes per second; weights the stripes of a transfer */
     /* Unless NULL: not 0 once a peer has opened a lane to this iface, accepted or not. */
     const uint32_t *visits;
 };
@@ -109,7 +109,6 @@ struct uct_lane {
     size_t max_rma;          /* bytes in one get or put */
     uint32_t max_put_inject; /* 0 without that operation; at most UCT_MAX_INJECTED_PUT */
     unsigned caps;
-    uint32_t eager_limit; /* if not 0, eager sends below it have been beating rendezvous */
     /* Set by the caller, perhaps later: either end handles peer failure. The transport then
      * notices a dead peer even when idle, and `closed` never waits for the peer. */
     bool watched;
@@ -118,9 +117,6 @@ struct uct_lane {
      * the link has been silent this long, idle or not. A peer that only computes is not silent. */
     ucs_time_t patience;
     bool is_refused; /* by the time of `failed`: the peer's host said that no such worker listens */
-    /* A handler's hint, which a transport that takes it clears: what follows on this lane is better
-     * left for the next progress call. */
-    bool wants_pause;
     uint64_t peer_domain_id; /* known by the time that caps has a bit */
     uct_lane_key_t key;
     const uct_resource_t *resource;
@@ -146,8 +142,8 @@ UCS_INLINE void uct_completion_done(uct_completion_t *comp, ucs_status_t status)
 }
 
 enum {
-    UCT_SEND_NOW  = UCS_BIT(0), /* the caller waits for this send: do not hold it back */
-    UCT_SEND_MORE = UCS_BIT(1)  /* more sends follow: worth holding back until progress */
+    UCT_SEND_NOW  = UCS_BIT(1),
+    UCT_SEND_MORE = UCS_BIT(0) /* more sends follow: it may be held back until progress */
 };
 
 /* Writes at most `length` bytes and returns how many, perhaps 0. It runs at most once, inside the
@@ -239,14 +235,15 @@ struct uct_transport {
     ucs_status_t (*iface_open)(uct_domain_t *domain, uct_worker_t *worker, uint8_t index,
                                uct_iface_t **iface_p);
     /* Ends and frees every lane as `closed` describes, but at once, with no upcall and no
-     * completion. Waits a bounded time for sends that it reported as done. */
+     * completion. Sends that it reported as done still reach a live peer. */
     void (*iface_close)(uct_iface_t *iface);
 
     /* How many separate paths might lead to the peer, with no system call. With 0, *why is a short
      * static text. This checks the address, which is trusted afterwards. */
     unsigned (*reachable)(const uct_iface_t *iface, const uct_peer_t *peer, const char **why);
 
-    /* Optional: ranks the reachable pairs of this transport's ifaces, the lowest first. */
+    /* Optional: ranks the reachable pairs of this transport's ifaces, the lowest first. Those
+     * within UCT_DISTANCE_STEP of the best may serve as rails. */
     unsigned (*distance)(const uct_iface_t *iface, const uct_peer_t *peer);
 
     /* The poller's operations; `tick` is optional. */
@@ -293,10 +290,6 @@ struct uct_transport {
     bool (*put_inject)(uct_lane_t *lane, const void *payload, size_t length, uct_mem_t remote);
     ucs_status_t (*settle)(uct_lane_t *lane, uct_completion_t *comp);
 
-    /* Asked before a send that is below its rendezvous threshold: whether to let the peer get it
-     * all the same. `is_blocking`: the caller does nothing but wait for it. */
-    bool (*prefers_get)(uct_lane_t *lane, size_t length, bool is_blocking);
-
     /* Lends a buffer to one lane's peer for a rendezvous; closing the lane ends that access. It is
      * taken back after the transfer, or at the latest inside `closed` or before iface_close. An
      * error breaks nothing. Without `lend`, the peer uses the plain address and key 0. */
@@ -337,6 +330,10 @@ enum {
 
 /* Every transport, in order of preference, then NULL. */
 const uct_transport_t *const *uct_transports(void);
+
+/* For two ends of a channel in one worker, whatever is selected: a lane's other end is the one
+ * whose channel differs in the lowest bit. Never closed. */
+uct_domain_t *uct_twin_domain(void);
 
 /* Adds a transport that is not part of the library, such as a test's, before any is in use. */
 ucs_status_t uct_transport_register(const uct_transport_t *transport);

@@ -10,9 +10,12 @@
 #define UCT_SELF_MAX_MESSAGE (8 * UCS_KIB)
 #define UCT_SELF_MAX_QUEUED  64 /* past this, senders wait in the layer above */
 
-typedef struct {
+typedef struct uct_self_lane {
     uct_lane_t super;
     ucs_list_t link;
+    struct uct_self_lane *other; /* itself, or its twin; NULL once that is destroyed */
+    bool is_offered;             /* its twin opened it, and `accepted` is yet to come */
+    bool is_reported;            /* as failed */
     bool closing;
 } uct_self_lane_t;
 
@@ -35,6 +38,14 @@ typedef struct {
 
 extern const uct_transport_t uct_self_transport;
 
+static uct_resource_t uct_self_resource = {"self", "memory"};
+static uct_domain_t uct_self_twins      = {&uct_self_transport, 1, &uct_self_resource, 1};
+
+uct_domain_t *uct_twin_domain(void)
+{
+    return &uct_self_twins;
+}
+
 static uct_self_iface_t *uct_self_lane_iface(const uct_lane_t *lane)
 {
     return (uct_self_iface_t *)lane->iface;
@@ -54,7 +65,7 @@ UCS_INLINE void uct_self_enqueue(uct_lane_t *lane, uct_self_message_t *queued, u
 {
     uct_self_iface_t *iface = uct_self_lane_iface(lane);
 
-    queued->lane   = (uct_self_lane_t *)lane;
+    queued->lane   = ((uct_self_lane_t *)lane)->other;
     queued->id     = id;
     queued->length = (uint32_t)length;
     ucs_list_add_tail(&iface->queue, &queued->link);
@@ -95,16 +106,32 @@ static ucs_status_t uct_self_send(uct_lane_t *base, const uct_message_t *message
     return UCS_OK;
 }
 
+/* A twin that has closed has taken its buffers back. */
+static ucs_status_t uct_self_copy(const uct_lane_t *lane, void *to, const void *from, size_t length)
+{
+    if (((const uct_self_lane_t *)lane)->other == NULL) {
+        return UCS_ERR_CONNECTION_RESET;
+    }
+    memmove(to, from, length);
+    return UCS_OK;
+}
+
 static ucs_status_t uct_self_get(uct_lane_t *lane, const uct_rma_t *rma, uct_completion_t *comp)
 {
-    memmove(rma->buffer, (const void *)rma->remote.address, rma->length);
-    return UCS_OK;
+    return uct_self_copy(lane, rma->buffer, (const void *)rma->remote.address, rma->length);
 }
 
 static ucs_status_t uct_self_put(uct_lane_t *lane, const uct_rma_t *rma, uct_completion_t *comp)
 {
-    memmove((void *)rma->remote.address, rma->buffer, rma->length);
-    return UCS_OK;
+    return uct_self_copy(lane, (void *)rma->remote.address, rma->buffer, rma->length);
+}
+
+static void uct_self_lane_announce(uct_self_lane_t *lane)
+{
+    if (ucs_unlikely(lane->is_offered)) {
+        lane->is_offered = false;
+        lane->super.iface->worker->upcalls->accepted(&lane->super);
+    }
 }
 
 /* Delivers what is queued now; what the handlers send waits for the next call. */
@@ -116,7 +143,10 @@ static unsigned uct_self_deliver(uct_self_iface_t *iface)
         uct_self_message_t *message = ucs_list_first(&iface->queue, uct_self_message_t, link);
         ucs_list_del(&message->link);
         iface->num_queued--;
-        if (!message->lane->closing) {
+        if (message->lane != NULL) {
+            uct_self_lane_announce(message->lane);
+        }
+        if (message->lane != NULL && !message->lane->closing) {
             iface->super.worker->handlers[message->id](&message->lane->super, message->data,
                                                        message->length);
         }
@@ -134,8 +164,29 @@ static void uct_self_lane_finish(uct_self_iface_t *iface, uct_self_lane_t *lane)
             ucs_mpool_put(&iface->messages, message);
         }
     }
+    if (lane->other != NULL && lane->other != lane) {
+        lane->other->other = NULL;
+        uct_self_lane_wait(
+            lane->other); /* for the next call, which first delivers what is queued */
+    }
     iface->super.worker->upcalls->closed(&lane->super);
     free(lane);
+}
+
+static void uct_self_lane_serve(uct_self_iface_t *iface, uct_self_lane_t *lane)
+{
+    const uct_upcalls_t *upcalls = iface->super.worker->upcalls;
+
+    ucs_list_add_tail(&iface->lanes, &lane->link);
+    if (lane->is_offered) {
+        uct_self_lane_wait(lane);
+        uct_self_lane_announce(lane);
+    } else if (lane->other != NULL) {
+        upcalls->writable(&lane->super);
+    } else if (!lane->is_reported) {
+        lane->is_reported = true;
+        upcalls->failed(&lane->super, UCS_ERR_CONNECTION_RESET);
+    }
 }
 
 static unsigned uct_self_progress(uct_poller_t *poller)
@@ -152,8 +203,7 @@ static unsigned uct_self_progress(uct_poller_t *poller)
         if (lane->closing) {
             uct_self_lane_finish(iface, lane);
         } else {
-            ucs_list_add_tail(&iface->lanes, &lane->link);
-            poller->worker->upcalls->writable(&lane->super);
+            uct_self_lane_serve(iface, lane);
         }
     }
     if (iface->num_queued == 0 && ucs_list_is_empty(&iface->waiting)) {
@@ -167,16 +217,15 @@ static ucs_status_t uct_self_arm(uct_poller_t *poller, ucs_time_t *deadline)
     return poller->worker->active & poller->bit ? UCS_ERR_BUSY : UCS_OK;
 }
 
-static ucs_status_t uct_self_lane_open(uct_iface_t *iface, const uct_peer_t *peer, uint64_t channel,
-                                       uint8_t path, uct_lane_t **lane_p)
+static uct_self_lane_t *uct_self_lane_create(uct_iface_t *iface, const uct_lane_key_t *key)
 {
-    uct_lane_key_t key    = uct_lane_key(peer, channel, path);
     uct_self_lane_t *lane = calloc(1, sizeof(*lane));
 
     if (lane == NULL) {
-        return UCS_ERR_NO_MEMORY;
+        return NULL;
     }
-    uct_lane_init(&lane->super, iface, &key);
+    uct_lane_init(&lane->super, iface, key);
+    lane->other             = lane;
     lane->super.max_message = UCT_SELF_MAX_MESSAGE;
     /* The caller of an inject does not wake its own worker. */
     lane->super.max_inject = iface->worker->wakeup ? 0 : UCT_SELF_MAX_MESSAGE - sizeof(uint64_t);
@@ -184,6 +233,36 @@ static ucs_status_t uct_self_lane_open(uct_iface_t *iface, const uct_peer_t *pee
     lane->super.caps       = UCT_LANE_CAP_GET | UCT_LANE_CAP_PUT;
     lane->super.peer_domain_id = iface->domain->id;
     ucs_list_add_tail(&((uct_self_iface_t *)iface)->lanes, &lane->link);
+    return lane;
+}
+
+static ucs_status_t uct_self_lane_open(uct_iface_t *iface, const uct_peer_t *peer, uint64_t channel,
+                                       uint8_t path, uct_lane_t **lane_p)
+{
+    uct_lane_key_t key = uct_lane_key(peer, channel, path);
+
+    ucs_list_for_each(uct_self_lane_t, offered, &((uct_self_iface_t *)iface)->waiting, link) {
+        if (offered->is_offered && offered->super.key.channel == channel) {
+            offered->is_offered = false;
+            *lane_p             = &offered->super;
+            return UCS_OK;
+        }
+    }
+    uct_self_lane_t *lane = uct_self_lane_create(iface, &key);
+    if (lane == NULL) {
+        return UCS_ERR_NO_MEMORY;
+    }
+    if (iface->domain == &uct_self_twins) {
+        key.channel ^= 1;
+        if ((lane->other = uct_self_lane_create(iface, &key)) == NULL) {
+            ucs_list_del(&lane->link);
+            free(lane);
+            return UCS_ERR_NO_MEMORY;
+        }
+        lane->other->other      = lane;
+        lane->other->is_offered = true;
+        uct_self_lane_wait(lane->other);
+    }
     *lane_p = &lane->super;
     return UCS_OK;
 }
@@ -238,10 +317,8 @@ static void uct_self_iface_close(uct_iface_t *base)
 static ucs_status_t uct_self_domains_open(uct_selection_t *selection, const ucs_config_t *config,
                                           uct_domain_list_t *list)
 {
-    static uct_resource_t resource = {"self", "memory"};
-
-    if (!uct_selection_has_transport(selection, resource.transport) ||
-        !uct_selection_has_device(selection, UCT_DEVICE_SELF, resource.device)) {
+    if (!uct_selection_has_transport(selection, uct_self_resource.transport) ||
+        !uct_selection_has_device(selection, UCT_DEVICE_SELF, uct_self_resource.device)) {
         return UCS_OK;
     }
     uct_domain_t *domain = malloc(sizeof(*domain));
@@ -249,7 +326,7 @@ static ucs_status_t uct_self_domains_open(uct_selection_t *selection, const ucs_
         return UCS_ERR_NO_MEMORY;
     }
     uct_domain_init(domain, &uct_self_transport);
-    domain->resources     = &resource;
+    domain->resources     = &uct_self_resource;
     domain->num_resources = 1;
     return uct_domain_append(list, domain);
 }

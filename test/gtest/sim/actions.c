@@ -1,7 +1,7 @@
 /* The steps of a random program. Each may also run inside a callback. */
 #include "world.h"
 
-#include <ucp/core/context.h>
+#include <ucp/base/context.h>
 
 #include <string.h>
 

@@ -3,7 +3,7 @@
  * Runs random programs on the sim transport, one for each seed. -v traces every step. */
 #include "world.h"
 
-#include <ucp/core/worker.h>
+#include <ucp/base/worker.h>
 
 #include <inttypes.h>
 #include <poll.h>
@@ -77,7 +77,6 @@ static void choose_transport(void)
         .done_inline         = PICK(0, 300),
         .delay               = PICK(0, 200, 600),
         .unsupported         = PICK(0, 0, 100),
-        .prefers_get         = PICK(0, 0, 200),
     };
 }
 

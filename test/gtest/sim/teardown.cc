@@ -4,7 +4,7 @@
 #include "transport.h"
 
 #include <common/fixture.h>
-#include <ucp/core/wire.h>
+#include <ucp/base/wire.h>
 
 namespace test
 {

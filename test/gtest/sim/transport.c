@@ -1,7 +1,7 @@
 /* Simulated lanes: how they open, make progress and end. */
 #include "lane.h"
 
-#include <ucp/core/worker.h>
+#include <ucp/base/worker.h>
 #include <ucs/sys/hashing.h>
 
 #include <inttypes.h>
@@ -419,11 +419,6 @@ static void sim_domain_close(uct_domain_t *domain)
     free(domain);
 }
 
-static bool sim_prefers_get(uct_lane_t *lane, size_t length, bool is_blocking)
-{
-    return sim_chance(sim_settings.prefers_get);
-}
-
 static const uct_transport_t sim_transport = {
     .name         = "sim",
     .wire_id      = UCT_WIRE_ID_FIRST_EXTERNAL,
@@ -441,7 +436,6 @@ static const uct_transport_t sim_transport = {
     .flush        = sim_flush,
     .get          = sim_get,
     .put          = sim_put,
-    .prefers_get  = sim_prefers_get,
     .lend         = sim_lend,
     .take_back    = sim_take_back,
     .mem_reg      = sim_mem_reg,

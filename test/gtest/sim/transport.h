@@ -33,7 +33,6 @@ typedef struct {
     unsigned done_inline; /* UCS_INPROGRESS, with the completion already in */
     unsigned delay;       /* of each step of progress */
     unsigned unsupported; /* a registration, a get or a put */
-    unsigned prefers_get; /* a send below the threshold is left to the peer */
     unsigned fault;       /* an operation breaks its lane */
 
     /* For tests that force one interleaving. Nothing wakes a sleeper when these change. */

@@ -1,7 +1,7 @@
 // Clients and servers, worker addresses, and strangers on our ports.
 #include "api_test.h"
 
-#include <ucp/core/address.h>
+#include <ucp/base/address.h>
 #include <ucs/net/socket.h>
 #include <ucs/sys/hashing.h>
 
@@ -250,14 +250,14 @@ TEST_P(ClientServer, PastTheLimitOfUnansweredRequestsClientsAreTurnedAway)
 TEST_P(ClientServer, AClientOfAnotherVersionIsToldAndASilentOneDroppedAfterAMinute)
 {
     ASSERT_OK(listen());
-    Bytes hello = {'L', 'W', 'c', 'm', 2, 0}, reply(9); // as in handshake.h
+    Bytes hello = {'L', 'W', 'c', 'm', 1, 0}, reply(9); // as in handshake.h
     hello.resize(22);
     ucs_time_t start = ucs_time_now();
     int silent = call_with(address, {}), newer = call_with(address, hello);
     auto hear = [&](int fd) { return recv(fd, reply.data(), reply.size(), MSG_DONTWAIT); };
     progress_until([&] { return hear(newer) > 0; });
-    EXPECT_EQ((Bytes{'L', 'W', 'c', 'm', 1, 0, uint8_t(UCS_ERR_REJECTED), 0, 0}), reply);
-    EXPECT_LOGGED("has wire version 2, not 1");
+    EXPECT_EQ((Bytes{'L', 'W', 'c', 'm', 2, 0, uint8_t(UCS_ERR_REJECTED), 0, 0}), reply);
+    EXPECT_LOGGED("has wire version 1, not 2");
 
     auto *poller = reinterpret_cast<uct_poller_t *>(receiver().worker->cm);
     poller->ops.tick(poller, start + 59 * UCS_SEC);
@@ -429,8 +429,8 @@ TEST_P(Address, OneOfAnotherVersionOrPastTheLimitIsRefused)
         return bytes;
     };
     Bytes address = receiver().address();
-    EXPECT_EQ(UCS_ERR_UNSUPPORTED, try_connect(resealed(address, 2)));
-    EXPECT_LOGGED("has wire version 2, and ours is 1");
+    EXPECT_EQ(UCS_ERR_UNSUPPORTED, try_connect(resealed(address, 1)));
+    EXPECT_LOGGED("has wire version 1, and ours is 2");
     address.resize(4097);
     EXPECT_EQ(UCS_ERR_INVALID_ADDR, try_connect(resealed(address, UCP_WIRE_VERSION)));
     EXPECT_LOGGED("damaged");
@@ -438,8 +438,8 @@ TEST_P(Address, OneOfAnotherVersionOrPastTheLimitIsRefused)
     Region region(receiver(), 8, Memory::heap);
     ucp_rkey_h key;
     EXPECT_EQ(UCS_ERR_UNSUPPORTED,
-              ucp_ep_rkey_unpack(ep(), resealed(region.packed_key(), 2).data(), &key));
-    EXPECT_LOGGED("has wire version 2, and ours is 1");
+              ucp_ep_rkey_unpack(ep(), resealed(region.packed_key(), 1).data(), &key));
+    EXPECT_LOGGED("has wire version 1, and ours is 2");
 }
 
 TEST_P(Address, WithNoCommonTransportTheErrorSaysWhy)
@@ -447,9 +447,6 @@ TEST_P(Address, WithNoCommonTransportTheErrorSaysWhy)
     Node loner(NodeOptions().set("TLS", "self"));
     EXPECT_EQ(UCS_ERR_UNREACHABLE, try_connect(loner.address()));
     EXPECT_LOGGED("self/memory: it is another worker");
-    EXPECT_EQ(UCS_ERR_UNSUPPORTED,
-              try_connect(sender().address(), UCP_EP_PARAMS_FLAGS_NO_LOOPBACK));
-    EXPECT_LOGGED("use two workers");
 }
 
 TEST_P(Address, ANetworkOnlyOneNamesTheSameWorker)

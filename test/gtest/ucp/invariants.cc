@@ -5,7 +5,7 @@
 #include "api_test.h"
 
 #include <sim/transport.h>
-#include <ucp/core/wire.h>
+#include <ucp/base/wire.h>
 
 #include <deque>
 #include <set>
@@ -260,128 +260,6 @@ TEST_P(Invariant, ASendWhoseRtsWasRefusedMayStillGoEager)
     ASSERT_OK(recv.wait());
     settle();
     EXPECT_EQ(0, ep().errors);
-}
-
-TEST_P(Invariant, ASendWaitsForItsReceiveByChoiceUnlessItBlocksOrTheUserSetTheThreshold)
-{
-    sim_settings.prefers_get = 1024;
-    for (std::string threshold : {"auto", "1m"}) {
-        for (uint32_t flags : {0U, uint32_t{UCP_OP_ATTR_FLAG_FAST_CMPL}}) {
-            Node source(NodeOptions(options).set("RNDV_THRESH", threshold));
-            Bytes data = pattern(5000), dest(5000);
-            Op send = tag_send(source.connect(receiver().address()), data, 1, Param().with(flags));
-            settle();
-            EXPECT_EQ(threshold != "auto" || flags != 0, send.done());
-            ASSERT_OK(tag_recv(receiver(), dest, 1).wait());
-            ASSERT_OK(send.wait());
-            EXPECT_TRUE(same(data, dest));
-        }
-    }
-}
-
-// A blocking send that the transport would rather leave to the peer.
-class UrgentOffer : public Invariant
-{
-protected:
-    void SetUp() override
-    {
-        Invariant::SetUp();
-        warm_up();
-        sim_settings.prefers_get = 1024;
-        messages_sent();
-    }
-
-    Op send_blocking(ucp_tag_t tag)
-    {
-        return tag_send(ep(), data, tag, Param().with(UCP_OP_ATTR_FLAG_FAST_CMPL));
-    }
-
-    void expect_message(ucp_tag_t tag)
-    {
-        Bytes dest(data.size());
-        Op recv = tag_recv(receiver(), dest, 0, ANY);
-        EXPECT_OK(recv.wait());
-        EXPECT_EQ(tag, recv.tag());
-        EXPECT_TRUE(same(pattern(data.size()), dest));
-    }
-
-    Bytes data = pattern(12000);
-};
-
-INSTANTIATE_TEST_SUITE_P(, UrgentOffer, testing::Values(Variant{"sim", "sim"}), variant_name);
-
-TEST_P(UrgentOffer, EndsWithNoReceiveAndKeepsItsPlace)
-{
-    Ops sends;
-    for (ucp_tag_t tag = 1; tag <= 3; tag++) {
-        sends.push_back(send_blocking(tag));
-    }
-    ASSERT_OK(wait_all(sends));
-    EXPECT_EQ(3u, sim_counts.sent[UCP_MSG_TAG_RTS]);
-    std::fill(data.begin(), data.end(), 0);
-    ASSERT_OK(force_close(ep()).wait());
-    settle();
-    for (ucp_tag_t tag = 1; tag <= 3; tag++) {
-        expect_message(tag);
-    }
-}
-
-TEST_P(UrgentOffer, IsAnsweredOnceWheneverItsReceiveComes)
-{
-    for (unsigned unsupported : {0, 1024}) {
-        sim_settings.unsupported = unsupported;
-        for (ucp_tag_t calls = 0; calls < 8; calls++) {
-            Op send = send_blocking(calls);
-            for (ucp_tag_t i = 0; i < calls; i++) {
-                ucp_worker_progress(sender().worker);
-                ucp_worker_progress(receiver().worker);
-            }
-            expect_message(calls);
-            ASSERT_OK(send.wait());
-            settle();
-            EXPECT_EQ(1u, sim_counts.sent[UCP_MSG_DONE] + sim_counts.sent[UCP_MSG_RTR]);
-            messages_sent();
-        }
-    }
-}
-
-TEST_P(UrgentOffer, IsFetchedThoughAProbeHasRemovedIt)
-{
-    Bytes dest(data.size());
-    Op send                   = send_blocking(1);
-    ucp_tag_message_h message = await_message(receiver(), 1, true);
-    ASSERT_OK(send.wait());
-    ASSERT_OK(tag_msg_recv(receiver(), dest, message).wait());
-    EXPECT_TRUE(same(data, dest));
-}
-
-TEST_P(UrgentOffer, IsCoveredByAFlush)
-{
-    Op send                  = send_blocking(1);
-    sim_settings.refused_ids = 1u << UCP_MSG_DONE;
-    Op flushed               = flush(ep());
-    settle();
-    EXPECT_FALSE(flushed.done());
-    sim_settings.refused_ids = 0;
-    ASSERT_OK(flushed.wait());
-    EXPECT_OK(send.status());
-    expect_message(1);
-}
-
-TEST_P(UrgentOffer, CountsInFullTowardsTheLimitOfUnexpectedBytes)
-{
-    Node target(NodeOptions(options).set("MAX_UNEXPECTED", "8k"));
-    Endpoint &out = sender().connect(target.address());
-    Bytes dest(data.size());
-    ASSERT_OK(tag_send(out, data, 1, Param().with(UCP_OP_ATTR_FLAG_FAST_CMPL)).wait());
-    settle();
-    Op held = tag_send(out, data, 2, Param().with(UCP_OP_ATTR_FLAG_FAST_CMPL));
-    settle();
-    EXPECT_FALSE(held.done());
-    ASSERT_OK(tag_recv(target, dest, 1).wait());
-    ASSERT_OK(tag_recv(target, dest, 2).wait());
-    ASSERT_OK(held.wait());
-    ASSERT_OK(flush_close(out).wait());
 }
 
 TEST_P(Invariant, APackMayGiveNothingForAWhile)

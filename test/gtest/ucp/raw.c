@@ -1,6 +1,6 @@
 #include "raw.h"
 
-#include <ucp/core/conn.h>
+#include <ucp/conn/conn.h>
 
 ucs_status_t raw_send(ucp_ep_h ep, uint8_t id, const void *data, size_t length)
 {

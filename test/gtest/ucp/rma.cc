@@ -557,7 +557,7 @@ TEST(MemoryMap, RefusesWhatItCannotDo)
     void *buffer;
     size_t size;
     EXPECT_EQ(UCS_ERR_UNSUPPORTED, ucp_memh_pack(region.memh, &pack, &buffer, &size));
-    EXPECT_LOGGED("cannot be exported");
+    EXPECT_EQ("", log.take()); // callers try this to see whether it works
     pack.field_mask = 0;
     ASSERT_OK(ucp_memh_pack(region.memh, &pack, &buffer, &size));
     EXPECT_TRUE(same(region.packed_key(), buffer));

@@ -2,7 +2,7 @@
 #include "api_test.h"
 #include "raw.h"
 
-#include <ucp/core/wire.h>
+#include <ucp/base/wire.h>
 
 #include <algorithm>
 #include <numeric>
@@ -191,25 +191,6 @@ TEST_P(TagBurst, AMessageWithNoRoomForItsTagEndsTheConnection)
     settle();
     EXPECT_LOGGED("malformed tagged message");
     EXPECT_FALSE(recvs[8].done());
-}
-
-TEST_P(TagBurst, TheCallThatEndsTheOnlyReceiveStoresNoLongMessageBehindIt)
-{
-    warm_up();
-    for (size_t size : {1024, 5000}) { // whole, and in fragments
-        Bytes data = pattern(size), dest(size);
-        ucp_tag_recv_info_t info;
-        Op recv = tag_recv(receiver(), dest, 1);
-        ASSERT_OK(tag_send(ep(), data, 1).status());
-        ASSERT_OK(tag_send(ep(), data, 2).status());
-        for (Deadline deadline; !recv.done(); deadline.check()) {
-            ucp_worker_progress(receiver().worker);
-        }
-        EXPECT_EQ(nullptr, ucp_tag_probe_nb(receiver().worker, 2, EXACT, 0, &info));
-        await_message(receiver(), 2, false);
-        ASSERT_OK(tag_recv(receiver(), dest, 2).wait());
-        EXPECT_TRUE(same(data, dest));
-    }
 }
 
 TEST_P(Tag, CancelEndsOnlyAnUnmatchedReceive)

@@ -4,7 +4,6 @@
 #include <common/child.h>
 #include <common/fixture.h>
 #include <sim/transport.h>
-#include <ucp/core/worker.h>
 
 #include <malloc.h>
 #include <sys/resource.h>
@@ -97,49 +96,6 @@ TEST_P(Peers, MemoryGrowsNoFasterThanTheEndpoints)
     if (GetParam().name == "tcp") {
         progress_until([&] { return open_descriptors() == descriptors - 2 * count; });
     }
-}
-
-// Opens an endpoint to each of so many new workers, and closes it.
-void meet_passers_by(Node &node, const NodeOptions &options, size_t count, bool is_lost)
-{
-    while (count-- > 0) {
-        Node passer(node, options);
-        Endpoint &ep = node.connect(passer.address(), UCP_ERR_HANDLING_MODE_PEER);
-        if (is_lost) {
-            passer.destroy_worker();
-            progress_until([&] { return ep.errors > 0; });
-        }
-        REQUIRE_OK(flush_close(ep).wait());
-        while (progress() > 0) {
-        }
-        node.forget(ep);
-    }
-}
-
-TEST(Limit, FormerPeersAreForgottenAndTheLostOnesFirst)
-{
-    sim_reset(1);
-    NodeOptions options = NodeOptions().set("TLS", "sim").set("NET_DEVICES", "sim0");
-    Node node(options), regular(options);
-    auto visit = [&] {
-        Endpoint &out = node.connect(regular.address());
-        Endpoint &in  = regular.connect(node.address());
-        Bytes sent    = pattern(8), received(8);
-        REQUIRE_OK(stream_send(out, sent).wait());
-        REQUIRE_OK(stream_recv_all(in, received).wait());
-        REQUIRE_OK(flush_close(out).wait());
-        REQUIRE_OK(flush_close(in).wait());
-        settle();
-    };
-
-    visit();
-    meet_passers_by(node, options, 3000, true);
-    EXPECT_EQ(1 + 1024u, node.worker->peers.num_keys);
-    visit();
-    meet_passers_by(node, options, 65535, false);
-    visit();
-    meet_passers_by(node, options, 100, false);
-    EXPECT_EQ(65536 + 1024u, node.worker->peers.num_keys);
 }
 
 // With more busy lanes than are polled, the others are served by their bells alone.

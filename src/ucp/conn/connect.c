@@ -1,0 +1,279 @@
+#include "conn.h"
+
+#include <ucp/base/report.h>
+
+#include <stdlib.h>
+
+#define UCP_TRIED_TEXT 1024
+
+static bool ucp_transport_is_rdma(const uct_transport_t *transport)
+{
+    return transport->is_network && transport->get != NULL;
+}
+
+static void ucp_conn_set_main(ucp_conn_t *conn, uct_lane_t *lane)
+{
+    const uct_transport_t *transport = lane->iface->transport;
+
+    conn->lane   = lane;
+    conn->send   = transport->send;
+    conn->inject = transport->inject;
+    conn->counts = conn->worker->counts[lane->iface->index];
+    ucp_conn_step(conn, UCP_CONN_CONNECTING);
+    ucp_conn_configure(conn);
+    ucp_conn_send_notice(conn);
+    if (!ucs_list_is_empty(&conn->pending) || !ucs_list_is_empty(&conn->bulk) ||
+        conn->is_observed) {
+        ucp_conn_need_attention(conn);
+    }
+}
+
+static void ucp_conn_note_try(ucp_conn_t *conn, const uct_iface_t *iface,
+                              const uct_resource_t *resource, const char *trouble)
+{
+    ucp_dialing_t *dialing = &conn->dialing;
+    char text[UCP_TRIED_TEXT];
+
+    snprintf(text, sizeof(text), "%s%s%s/%s (%s)", dialing->tried != NULL ? dialing->tried : "",
+             dialing->tried != NULL ? ", " : "", resource->transport, resource->device, trouble);
+    size_t size = strlen(text) + 1;
+    char *tried = realloc(dialing->tried, size);
+    if (tried != NULL) {
+        dialing->tried = memcpy(tried, text, size);
+    }
+    dialing->has_left_rdma |= ucp_transport_is_rdma(iface->transport);
+}
+
+uct_lane_t *ucp_conn_open_lane(ucp_conn_t *conn, const ucp_route_t *route, uint64_t channel)
+{
+    uct_iface_t *iface = route->iface;
+    uct_lane_t *lane;
+    ucs_status_t status =
+        iface->transport->lane_open(iface, &route->peer, channel, route->path, &lane);
+
+    if (status != UCS_OK && conn->state == UCP_CONN_IDLE) {
+        ucp_conn_note_try(conn, iface, iface->domain->resources, ucs_status_string(status));
+    }
+    return status == UCS_OK && ucp_conn_add_lane(conn, lane) ? lane : NULL;
+}
+
+static void ucp_conn_connect_twin(ucp_conn_t *conn)
+{
+    ucp_worker_t *worker = conn->worker;
+    uct_lane_t *lane     = NULL;
+
+    if (worker->twin_iface != NULL ||
+        uct_iface_open(uct_twin_domain(), &worker->uct, UCT_MAX_DOMAINS, &worker->twin_iface) ==
+            UCS_OK) {
+        ucp_route_t route = {.iface = worker->twin_iface,
+                             .peer  = uct_iface_as_peer(worker->twin_iface)};
+        lane              = ucp_conn_open_lane(conn, &route, conn->ep->channel);
+    }
+    if (lane != NULL) {
+        ucp_conn_set_main(conn, lane);
+    } else {
+        ucp_conn_abort(conn, UCS_ERR_NO_MEMORY);
+    }
+}
+
+static void ucp_conn_give_up(ucp_conn_t *conn)
+{
+    const ucp_ep_t *ep = conn->ep;
+    bool is_moot       = (ep->flags & UCP_EP_CLOSED) && ucs_list_is_empty(&conn->order.issued);
+
+    ucs_log(ep->on_error != NULL || is_moot ? UCS_LOG_LEVEL_DIAG : UCS_LOG_LEVEL_ERROR,
+            "cannot connect to a peer, which has exited or needs other UCX_NET_DEVICES; tried %s",
+            conn->dialing.tried != NULL ? conn->dialing.tried : "every transport");
+    conn->order.has_lost_work |= !is_moot;
+    ucp_conn_abort(conn, UCS_ERR_UNREACHABLE);
+}
+
+/* The first round moves on from a silent route quickly; the second gives each its full time. */
+void ucp_conn_connect(ucp_conn_t *conn)
+{
+    const ucp_ep_t *ep     = conn->ep;
+    ucp_dialing_t *dialing = &conn->dialing;
+    ucp_route_t route      = {.rank = dialing->rank};
+
+    if (ep->peer_id == conn->worker->uct.id &&
+        (ep->channel & (UCP_CHANNEL_TWIN | UCP_CHANNEL_CLIENT_SERVER))) {
+        ucp_conn_connect_twin(conn);
+        return;
+    }
+    for (;;) {
+        if (ucp_route_next(conn->worker, ep->address, &route)) {
+            ucp_route_t other = route;
+            uct_lane_t *lane  = ucp_conn_open_lane(conn, &route, ep->channel);
+            if (lane == NULL) {
+                continue;
+            }
+            lane->impatient =
+                !dialing->is_patient && (dialing->rank != 0 || conn->handshake != NULL ||
+                                         ucp_route_next(conn->worker, ep->address, &other));
+            dialing->is_patient = !lane->impatient;
+            dialing->rank       = route.rank;
+            ucp_conn_set_main(conn, lane);
+            return;
+        }
+        ucp_conn_raise(conn, UCP_EVENT_NO_ROUTE);
+        if (conn->state != UCP_CONN_IDLE) {
+            return;
+        }
+        if (dialing->is_patient) {
+            break;
+        }
+        free(dialing->tried);
+        *dialing   = (ucp_dialing_t){.is_patient = true};
+        route.rank = 0;
+    }
+    ucp_conn_give_up(conn);
+}
+
+/* Whether the peer has made a new endpoint on a channel whose old one we still have. */
+static bool ucp_conn_is_superseded(const ucp_conn_t *conn, const uct_lane_t *lane)
+{
+    if (conn->status != UCS_OK) {
+        return true;
+    }
+    for (unsigned i = 0; i < UCP_MAX_LANES; i++) {
+        const uct_lane_t *old = conn->lanes[i];
+        if (old != NULL && !ucp_lane_is_rail(old) &&
+            ((conn->accepted & UCS_BIT(i)) ||
+             (old->iface == lane->iface && uct_lane_key_equal(&old->key, &lane->key) &&
+              ucp_conn_can_send(conn)))) {
+            return true;
+        }
+    }
+    return false;
+}
+
+void ucp_conn_accept_lane(ucp_conn_t *conn, uct_lane_t *lane)
+{
+    if (!ucp_conn_add_lane(conn, lane)) {
+        return;
+    }
+    conn->accepted |= ucp_conn_lane_bit(conn, lane);
+    if (conn->state == UCP_CONN_IDLE) {
+        conn->ep->peer_id = lane->key.worker_id;
+        ucp_conn_raise(conn, UCP_EVENT_JOINED);
+        ucp_report_resource(lane->resource); /* the peer may be gone before we can greet it */
+        ucp_conn_set_main(conn, lane);
+    }
+}
+
+void ucp_lane_on_accepted(uct_lane_t *lane)
+{
+    ucp_worker_t *worker = ucp_worker_of(lane->iface->worker);
+    uint64_t channel     = lane->key.channel;
+
+    if (ucp_lane_is_rail(lane)) {
+        ucp_rails_accept(worker, lane);
+        return;
+    }
+    ucp_ep_t *ep = ucp_ep_find(worker, lane->key.worker_id, channel);
+    if (ep != NULL && ucp_ep_is_used(ep) && ucp_conn_is_superseded(ep->conn, lane)) {
+        ep->flags |= UCP_EP_UNPAIRED;
+        ep = NULL;
+    }
+    bool is_new = ep == NULL && !(channel & UCP_CHANNEL_CLIENT_SERVER);
+    if (is_new) {
+        ep = ucp_ep_new(worker, lane->key.worker_id, channel);
+    }
+    if (ep == NULL || (!ucp_ep_is_used(ep) && ucp_conn_create(ep) == NULL)) {
+        if (is_new && ep != NULL) {
+            ucp_ep_free(ep);
+        }
+        ucp_lane_discard(lane);
+        return;
+    }
+    ucp_conn_accept_lane(ep->conn, lane);
+}
+
+/* What is malformed gets no place, and is refused when it arrives as a message. */
+void *ucp_lane_on_place(uct_lane_t *lane, uint8_t id, const void *header, size_t header_length,
+                        size_t length)
+{
+    const ucp_conn_t *conn         = lane->owner;
+    const ucp_message_kind_t *kind = id < UCP_MSG_COUNT ? conn->worker->messages[id] : NULL;
+
+    return kind != NULL && kind->place != NULL && kind->header_length == header_length
+               ? kind->place(lane, header, length)
+               : NULL;
+}
+
+void ucp_lane_on_placed(uct_lane_t *lane)
+{
+    uct_completion_t *comp = lane->landing;
+
+    lane->landing = NULL;
+    uct_completion_done(comp, UCS_OK);
+}
+
+void ucp_lane_on_writable(uct_lane_t *lane)
+{
+    ucp_conn_t *conn = lane->owner;
+
+    ucp_conn_dispatch(conn);
+    if (conn->is_observed) {
+        ucp_conn_need_attention(conn);
+    }
+}
+
+/* Nothing has left on the main lane, so another may take its place: best one of the peer's. */
+static void ucp_conn_reroute(ucp_conn_t *conn, ucs_status_t status)
+{
+    uct_lane_t *lane = conn->lane;
+
+    ucp_conn_note_try(conn, lane->iface, lane->resource,
+                      lane->trouble[0] != '\0' ? lane->trouble : ucs_status_string(status));
+    conn->lane = NULL;
+    ucp_conn_remove_lane(conn, lane);
+    ucp_lane_discard(lane);
+    ucp_conn_step(conn, UCP_CONN_IDLE);
+    for (unsigned i = 0; i < UCP_MAX_LANES; i++) {
+        lane = ucp_conn_live_lane(conn, i);
+        if (lane != NULL && !ucp_lane_is_rail(lane)) {
+            ucp_conn_set_main(conn, lane);
+            return;
+        }
+    }
+    ucp_conn_connect(conn);
+}
+
+void ucp_lane_on_failed(uct_lane_t *lane, ucs_status_t status)
+{
+    ucp_conn_t *conn = lane->owner;
+    bool is_live     = false;
+
+    if (conn->status == UCS_OK && ucp_lane_is_rail(lane)) {
+        ucp_rails_on_failed(conn, lane, status);
+        return;
+    }
+    if (status == UCS_ERR_UNREACHABLE && conn->state == UCP_CONN_CONNECTING && lane == conn->lane &&
+        conn->ep->address != NULL) {
+        ucp_conn_reroute(conn, status);
+        return;
+    }
+    if (lane->trouble[0] != '\0') {
+        ucs_log(status == UCS_ERR_CONNECTION_RESET || lane->watched ? UCS_LOG_LEVEL_DIAG
+                                                                    : UCS_LOG_LEVEL_ERROR,
+                "lost a peer over %s/%s: %s", lane->resource->transport, lane->resource->device,
+                lane->trouble);
+    }
+    conn->failed |= ucp_conn_lane_bit(conn, lane);
+    for (unsigned i = 0; i < UCP_MAX_LANES; i++) {
+        is_live |= ucp_conn_live_lane(conn, i) != NULL;
+    }
+    (is_live ? ucp_conn_fail : ucp_conn_abort)(conn, status);
+}
+
+void ucp_conn_warn_of_fallback(const ucp_conn_t *conn)
+{
+    const uct_lane_t *lane = conn->lane;
+
+    if (conn->dialing.has_left_rdma && conn->dialing.tried != NULL &&
+        !ucp_transport_is_rdma(lane->iface->transport)) {
+        ucs_warn_once("RDMA does not reach a peer, so %s/%s serves it, more slowly; tried %s",
+                      lane->resource->transport, lane->resource->device, conn->dialing.tried);
+    }
+}

@@ -1,0 +1,91 @@
+/* A connection's set of lanes, and the channels that name them. */
+#include "conn.h"
+
+uint8_t ucp_conn_lane_bit(const ucp_conn_t *conn, const uct_lane_t *lane)
+{
+    for (unsigned i = 0; i < UCP_MAX_LANES; i++) {
+        if (conn->lanes[i] == lane) {
+            return (uint8_t)UCS_BIT(i);
+        }
+    }
+    return 0;
+}
+
+void ucp_lane_discard(uct_lane_t *lane)
+{
+    lane->owner = NULL;
+    lane->iface->transport->lane_close(lane);
+}
+
+bool ucp_conn_add_lane(ucp_conn_t *conn, uct_lane_t *lane)
+{
+    uint8_t bit = ucp_conn_lane_bit(conn, NULL);
+
+    if (bit == 0) {
+        ucp_lane_discard(lane);
+        return false;
+    }
+    conn->lanes[__builtin_ctz(bit)] = lane;
+    conn->num_lanes++;
+    lane->owner   = conn;
+    lane->landing = NULL;
+    ucp_conn_configure(conn);
+    return true;
+}
+
+void ucp_conn_remove_lane(ucp_conn_t *conn, const uct_lane_t *lane)
+{
+    uint8_t bit = ucp_conn_lane_bit(conn, lane);
+
+    conn->lanes[__builtin_ctz(bit)] = NULL;
+    conn->num_lanes--;
+    conn->accepted &= ~bit;
+    conn->failed &= ~bit;
+    conn->retired &= ~bit;
+}
+
+void ucp_conn_retire_lane(ucp_conn_t *conn, uct_lane_t *lane)
+{
+    uint8_t bit = ucp_conn_lane_bit(conn, lane);
+
+    if (!(conn->retired & bit)) {
+        conn->retired |= bit;
+        conn->failed |= bit;
+        lane->iface->transport->lane_close(lane);
+    }
+}
+
+static unsigned ucp_serial_shift(uint64_t worker_id, uint64_t other_id)
+{
+    return UCP_CHANNEL_SERIAL_SHIFT + (worker_id > other_id ? UCP_CHANNEL_SERIAL_BITS : 0);
+}
+
+uint64_t ucp_conn_channel(const ucp_conn_t *conn, uint64_t rail, uint16_t peer_serial)
+{
+    const ucp_ep_t *ep = conn->ep;
+    uint64_t id        = conn->worker->uct.id;
+    uint64_t serials   = (uint64_t)conn->serial << ucp_serial_shift(id, ep->peer_id) |
+                       (uint64_t)(peer_serial & UCP_CHANNEL_SERIAL_MAX)
+                           << ucp_serial_shift(ep->peer_id, id);
+
+    return ep->channel | rail << UCP_CHANNEL_RAIL_SHIFT |
+           (ep->channel & UCP_CHANNEL_CLIENT_SERVER ? 0 : serials);
+}
+
+ucp_conn_t *ucp_conn_find(const ucp_worker_t *worker, const uct_lane_key_t *key)
+{
+    uint64_t channel = key->channel & ~(UCP_CHANNEL_RAIL_MASK | UCP_CHANNEL_ERA_MASK);
+    bool is_unique   = channel & UCP_CHANNEL_CLIENT_SERVER;
+    uint64_t ours =
+        channel >> ucp_serial_shift(worker->uct.id, key->worker_id) & UCP_CHANNEL_SERIAL_MAX;
+
+    channel = is_unique ? channel : (uint32_t)channel;
+    for (const ucp_ep_t *ep = NULL;
+         (ep = ucp_ep_next(worker, key->worker_id, channel, ep)) != NULL;) {
+        if (ucp_ep_is_used(ep) && ep->conn->status == UCS_OK &&
+            (is_unique || ours == ep->conn->serial)) {
+            return ep->conn;
+        }
+    }
+    return NULL;
+}

@@ -1,0 +1,20 @@
+/* What the files that put a worker together share. */
+#ifndef UCP_CORE_CORE_H_
+#define UCP_CORE_CORE_H_
+
+#include <ucp/conn/conn.h>
+
+/* wakeup.c */
+ucs_status_t ucp_worker_wakeup_init(ucp_worker_t *worker, const ucp_worker_params_t *params);
+void ucp_worker_wakeup_cleanup(ucp_worker_t *worker);
+
+/* chores.c */
+void ucp_chores_start(ucp_worker_t *worker);
+
+/* info.c: tells of each new path. */
+extern const ucp_feature_t ucp_info_feature;
+
+/* dump.c */
+void ucp_dump_last_words(ucp_worker_t *worker);
+
+#endif
