@@ -69,7 +69,6 @@ struct uct_worker {
     size_t expected_peers; /* the owner's estimate, set before any iface opens; 0 if it has none */
     bool wakeup;           /* the owner may sleep */
     bool in_progress;      /* upcalls are running */
-    bool is_spinning;      /* lately the caller has not worked or yielded between progress calls */
     int event_fd;          /* an epoll set, if `wakeup` */
     int timer_fd;          /* in that set, once a sleep has had a deadline */
     unsigned generation;   /* see ucs_fork_generation */

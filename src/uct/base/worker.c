@@ -154,7 +154,6 @@ static UCS_NOINLINE unsigned uct_worker_look(uct_worker_t *worker, unsigned coun
     ucs_time_t now = ucs_time_now();
     ucs_time_t gap = now - worker->now;
 
-    worker->is_spinning = gap < UCT_CLOCK_PERIOD && worker->pace == UCT_CLOCK_MAX_PACE;
     if (gap > UCT_CLOCK_PAUSE) {
         worker->pace = 0;
     } else if (gap < UCT_CLOCK_PERIOD) {
