@@ -12,6 +12,7 @@
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/stat.h>
+#include <time.h>
 #include <unistd.h>
 
 #define SIM_DEFAULT(name, value) .name = (value),
@@ -27,6 +28,8 @@ sim_fabric_t *sim_fabric;
 sim_settings_t sim_settings = {SIM_SETTINGS(SIM_DEFAULT)};
 sim_counters_t sim_counters;
 sim_qp_t *sim_qps;
+sim_qp_t *sim_numbered_qps[SIM_MAX_QPS];
+volatile uint8_t *sim_links;
 pid_t sim_pid;
 
 static const sim_name_t sim_setting_names[] = {SIM_SETTINGS(SIM_SETTING){0}};
@@ -92,6 +95,48 @@ int sim_claim(void *records, size_t size, int first, int count)
         }
     }
     return -1;
+}
+
+/* The dead are told apart only where that decides. */
+int sim_census(const void *records, size_t size, int count, uint32_t node, int limit)
+{
+    int found = limit;
+
+    for (int pass = 0; pass < 2 && found >= limit; pass++) {
+        found = 0;
+        for (int i = 0; i < count; i++) {
+            const sim_route_t *record = (const void *)((const char *)records + (size_t)i * size);
+            found += record->pid != 0 && record->home == node &&
+                     (pass == 0 || kill(record->pid, 0) == 0);
+        }
+    }
+    return found;
+}
+
+void efa_sim_link(int host, int device, int state)
+{
+    sim_attach();
+    sim_links[(unsigned)(host * SIM_MAX_DEVICES + device) % SIM_MAX_NODES] = (uint8_t)state;
+}
+
+/* Queue pairs of one device reach one another only while its link is up, too. */
+bool sim_is_joined(uint32_t from, uint32_t to)
+{
+    return to < SIM_MAX_NODES && sim_fabric->is_present[to] && sim_links[from] == SIM_LINK_UP &&
+           sim_links[to] == SIM_LINK_UP &&
+           (!sim_settings.planes || from % SIM_MAX_DEVICES == to % SIM_MAX_DEVICES);
+}
+
+bool sim_has_waited(sim_request_t *request, uint64_t milliseconds)
+{
+    struct timespec time;
+
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    uint64_t now = (uint64_t)time.tv_sec * 1000 + (uint64_t)time.tv_nsec / 1000000 + 1;
+    if (request->silent_since == 0) {
+        request->silent_since = now;
+    }
+    return milliseconds != 0 && now - request->silent_since >= milliseconds;
 }
 
 int sim_channel_open(uint32_t channel)
@@ -169,7 +214,24 @@ static void sim_become_process(void)
     sim_number   = 0;
     sim_qps      = NULL;
     sim_counters = (sim_counters_t){0};
+    memset((void *)sim_numbered_qps, 0, sizeof(sim_numbered_qps));
     sim_engine_forget();
+    sim_adapter_forget();
+}
+
+/* A file of its own, so that a script can write it. */
+static void sim_map_links(void)
+{
+    char path[PATH_MAX];
+
+    snprintf(path, sizeof(path), "%s/links", sim_folder);
+    int fd = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
+    if (fd < 0 || ftruncate(fd, SIM_MAX_NODES) != 0 ||
+        (sim_links = mmap(NULL, SIM_MAX_NODES, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0)) ==
+            MAP_FAILED) {
+        sim_abort("cannot map the file of links in EFA_SIM_FOLDER");
+    }
+    close(fd);
 }
 
 static void sim_map_fabric(void)
@@ -203,6 +265,7 @@ static void sim_map_fabric(void)
     }
     flock(fd, LOCK_UN);
     close(fd);
+    sim_map_links();
     sim_become_process();
     pthread_atfork(NULL, NULL, sim_become_process);
     sim_fabric = fabric;

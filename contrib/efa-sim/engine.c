@@ -35,7 +35,9 @@ static struct {
 /* Whether the injected faults apply to it. */
 static bool sim_is_aimed_at(const sim_qp_t *qp, const sim_request_t *request)
 {
-    long host = sim_fabric->routes[request->route].node / SIM_MAX_DEVICES;
+    long host = (request->route == SIM_NO_AH ? sim_fabric->qps[qp->ex.qp_base.qp_num].peer_node
+                                             : sim_fabric->routes[request->route].node) /
+                SIM_MAX_DEVICES;
 
     return (sim_settings.aim_opcodes & request->opcode) &&
            (sim_settings.aim_qp < 0 || sim_settings.aim_qp == qp->ex.qp_base.qp_num) &&
@@ -43,9 +45,7 @@ static bool sim_is_aimed_at(const sim_qp_t *qp, const sim_request_t *request)
            (sim_settings.aim_peer_qp < 0 || sim_settings.aim_peer_qp == request->qp_number);
 }
 
-/* Where the bytes are in their owner's memory; NULL if the key does not allow this. */
-static char *sim_translate(uint32_t number, uint32_t pd, uint64_t iova, uint64_t length,
-                           unsigned access)
+char *sim_translate(uint32_t number, uint32_t pd, uint64_t iova, uint64_t length, unsigned access)
 {
     const sim_key_t *key = &sim_fabric->keys[number < SIM_MAX_KEYS ? number : 0];
 
@@ -74,8 +74,7 @@ static bool sim_translate_list(const struct ibv_sge *list, int count, uint32_t p
     return true;
 }
 
-static bool sim_locate(const sim_qp_t *qp, sim_request_t *request, struct iovec *pieces,
-                       size_t *length)
+bool sim_locate(const sim_qp_t *qp, sim_request_t *request, struct iovec *pieces, size_t *length)
 {
     if (request->is_inline) {
         *length   = request->sge[0].length;
@@ -83,12 +82,12 @@ static bool sim_locate(const sim_qp_t *qp, sim_request_t *request, struct iovec 
         return true;
     }
     return sim_translate_list(request->sge, request->num_sge, qp->ex.qp_base.pd->handle,
-                              request->opcode == SIM_READ ? IBV_ACCESS_LOCAL_WRITE : 0, pieces,
-                              length);
+                              request->opcode & (SIM_SEND | SIM_WRITE) ? 0 : IBV_ACCESS_LOCAL_WRITE,
+                              pieces, length);
 }
 
 /* Of a send's source; 0 if that cannot be read. */
-static uint64_t sim_checksum(const sim_qp_t *qp, sim_request_t *request)
+uint64_t sim_checksum(const sim_qp_t *qp, sim_request_t *request)
 {
     uint64_t words[SIM_MAX_PACKET / sizeof(uint64_t) + 1];
     struct iovec pieces[2];
@@ -112,7 +111,7 @@ static uint64_t sim_checksum(const sim_qp_t *qp, sim_request_t *request)
 
 static uint16_t sim_route_number(uint32_t pd, uint32_t node)
 {
-    for (uint16_t i = 0; i < SIM_MAX_AHS; i++) {
+    for (uint16_t i = 0; i < sim_fabric->routes_used; i++) {
         if (sim_fabric->routes[i].pd == pd && sim_fabric->routes[i].node == node) {
             return i;
         }
@@ -140,8 +139,7 @@ static enum ibv_wc_status sim_status(int error)
 }
 
 /* What the hardware leaves undefined is junk. */
-static sim_completion_t sim_completion(uint32_t qp, uint64_t wr_id, enum ibv_wc_opcode opcode,
-                                       int error)
+sim_completion_t sim_completion(uint32_t qp, uint64_t wr_id, enum ibv_wc_opcode opcode, int error)
 {
     sim_completion_t completion;
 
@@ -152,11 +150,12 @@ static sim_completion_t sim_completion(uint32_t qp, uint64_t wr_id, enum ibv_wc_
     completion.wc.vendor_err = (uint32_t)error;
     completion.wc.qp_num     = qp;
     completion.wc.wc_flags   = 0;
+    completion.places        = !(opcode & IBV_WC_RECV);
     completion.qp_serial     = sim_fabric->qps[qp].serial;
     return completion;
 }
 
-static bool sim_is_alive(const sim_shared_qp_t *qp)
+bool sim_is_alive(const sim_shared_qp_t *qp)
 {
     char byte;
 
@@ -164,8 +163,7 @@ static bool sim_is_alive(const sim_shared_qp_t *qp)
                             &(struct iovec){(void *)qp->landmark, 1}, 1, 0) == 1;
 }
 
-/* A copy fell short. */
-static int sim_blame(const sim_shared_qp_t *target)
+int sim_blame(const sim_shared_qp_t *target)
 {
     if (errno == EPERM || errno == ENOSYS) {
         sim_abort("process_vm_readv is forbidden here, and the device needs it");
@@ -264,6 +262,11 @@ static int sim_execute(sim_qp_t *qp, sim_request_t *request)
     if (length > (is_send ? SIM_MAX_PACKET : SIM_MAX_RDMA)) {
         return SIM_BAD_LENGTH;
     }
+    if (!sim_is_joined(sim_context(qp->ex.qp_base.context)->node, node)) {
+        return !sim_has_waited(request, (uint64_t)sim_settings.timeout_ms) ? SIM_NOT_YET
+               : node < SIM_MAX_NODES && sim_fabric->is_present[node]      ? SIM_SILENT
+                                                                           : SIM_NO_ANSWER;
+    }
     if (request->qp_number >= SIM_MAX_QUEUES || !target->can_receive || target->node != node) {
         return SIM_BAD_QP;
     }
@@ -303,7 +306,7 @@ static int sim_execute(sim_qp_t *qp, sim_request_t *request)
     return error;
 }
 
-static bool sim_is_held(const sim_qp_t *qp, sim_request_t *request)
+bool sim_is_held(const sim_qp_t *qp, sim_request_t *request)
 {
     unsigned stage = request->is_executed ? SIM_HOLD_COMPLETIONS : request->opcode;
     bool is_held   = ((sim_settings.hold & stage) && sim_is_aimed_at(qp, request)) ||
@@ -347,7 +350,8 @@ static bool sim_advance(sim_qp_t *qp, sim_request_t *request)
 
 void sim_engine_bury(sim_qp_t *qp)
 {
-    for (unsigned i = 0; sim_settings.ghosts && i < qp->num_pending; i++) {
+    for (unsigned i = 0;
+         sim_settings.ghosts && sim_is_efa(qp->ex.qp_base.context) && i < qp->num_pending; i++) {
         sim_request_t *request = &qp->pending[i];
         struct iovec pieces[2];
         sim_ghost_t *ghost;
@@ -393,6 +397,10 @@ static long sim_engine_pass(void)
     long left = 0;
 
     for (sim_qp_t *qp = sim_qps; qp != NULL; qp = qp->next) {
+        if (qp->ex.qp_base.qp_type != IBV_QPT_DRIVER) {
+            left += qp->num_pending > 0 ? sim_adapter_advance(qp) : 0;
+            continue;
+        }
         unsigned kept = 0;
         for (unsigned i = 0; i < qp->num_pending; i++) {
             if (!sim_advance(qp, &qp->pending[i])) {
@@ -403,6 +411,7 @@ static long sim_engine_pass(void)
         left += kept;
         sim_engine_haunt(qp);
     }
+    left += sim_adapter_deliver_late();
     __atomic_store_n(&sim_engine.is_busy, left > 0, __ATOMIC_RELAXED);
     return left;
 }

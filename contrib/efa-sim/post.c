@@ -159,6 +159,9 @@ int sim_post_send(struct ibv_qp *base, struct ibv_send_wr *wr, struct ibv_send_w
     sim_qp_t *qp         = (sim_qp_t *)base;
     int error            = 0;
 
+    if (!sim_is_efa(base->context)) {
+        return sim_adapter_post_send(base, wr, bad);
+    }
     for (sim_wr_start(ex); wr != NULL && error == 0; wr = wr->next) {
         struct ibv_data_buf pieces[2];
         ex->wr_id    = wr->wr_id;
@@ -190,21 +193,20 @@ int sim_post_send(struct ibv_qp *base, struct ibv_send_wr *wr, struct ibv_send_w
     return error;
 }
 
-int sim_post_recv(struct ibv_qp *qp, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad)
+static int sim_post_receives(uint32_t number, unsigned max_sge, struct ibv_recv_wr *wr,
+                             struct ibv_recv_wr **bad)
 {
-    SIM_LOCK(qp->context);
-    sim_shared_qp_t *shared = &sim_fabric->qps[qp->qp_num];
+    sim_shared_qp_t *shared = &sim_fabric->qps[number];
 
     for (; wr != NULL; wr = wr->next) {
         *bad = wr;
-        if (qp->state == IBV_QPS_RESET || qp->state == IBV_QPS_ERR ||
-            (unsigned)wr->num_sge > ((sim_qp_t *)qp)->cap.max_recv_sge) {
+        if ((unsigned)wr->num_sge > max_sge) {
             return EINVAL;
         }
         if (shared->tail - shared->head == shared->depth) {
             return ENOMEM;
         }
-        sim_receive_t *receive = &sim_fabric->receives[qp->qp_num][shared->tail % shared->depth];
+        sim_receive_t *receive = sim_receive_at(number, shared->tail);
         *receive               = (sim_receive_t){.wr_id = wr->wr_id, .num_sge = wr->num_sge};
         for (int i = 0; i < wr->num_sge; i++) {
             receive->sge[i] = wr->sg_list[i];
@@ -216,6 +218,22 @@ int sim_post_recv(struct ibv_qp *qp, struct ibv_recv_wr *wr, struct ibv_recv_wr 
     }
     *bad = NULL;
     return 0;
+}
+
+int sim_post_recv(struct ibv_qp *qp, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad)
+{
+    SIM_LOCK(qp->context);
+    if (qp->state == IBV_QPS_RESET || qp->state == IBV_QPS_ERR || qp->srq != NULL) {
+        *bad = wr;
+        return EINVAL;
+    }
+    return sim_post_receives(qp->qp_num, ((sim_qp_t *)qp)->cap.max_recv_sge, wr, bad);
+}
+
+int sim_post_srq_recv(struct ibv_srq *srq, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad)
+{
+    SIM_LOCK(srq->context);
+    return sim_post_receives(srq->handle, 1, wr, bad);
 }
 
 void sim_post_install(sim_qp_t *qp, uint64_t operations)

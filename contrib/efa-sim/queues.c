@@ -112,13 +112,13 @@ static int sim_cq_take(sim_cq_t *cq, sim_completion_t *taken)
     }
     *taken = sim_fabric->completions[cq->cq.handle][shared->head % shared->depth];
     __atomic_store_n(&shared->head, shared->head + 1, __ATOMIC_RELEASE);
-    for (sim_qp_t *qp = sim_qps; qp != NULL; qp = qp->next) {
-        if (sim_fabric->qps[qp->ex.qp_base.qp_num].serial == taken->qp_serial) {
-            qp->unpolled -= !(taken->wc.opcode & IBV_WC_RECV);
-            return 0;
-        }
+    sim_qp_t *qp = sim_numbered_qps[taken->wc.qp_num];
+    if (qp != NULL && sim_fabric->qps[taken->wc.qp_num].serial == taken->qp_serial) {
+        qp->unpolled -= taken->places;
+        return 0;
     }
-    return EINVAL; /* of a queue pair that was destroyed */
+    /* Of a queue pair that was destroyed. */
+    return sim_is_efa(cq->cq.context) ? EINVAL : sim_cq_take(cq, taken);
 }
 
 /* Polling drives the device too, and an idle poller makes way for its peers. */
@@ -211,13 +211,18 @@ static struct ibv_cq_ex *sim_create_cq_ex(struct ibv_context *context,
     uint64_t wanted = attr->wc_flags;
 
     if ((wanted & ~(uint64_t)IBV_WC_STANDARD_FLAGS) ||
-        (attr->channel != NULL && !sim_context(context)->has_events)) {
+        (attr->channel != NULL && !sim_context(context)->profile.has_events)) {
         return sim_refuse(EOPNOTSUPP);
     }
     if (attr->cqe < 1 || attr->cqe > SIM_MAX_DEPTH) {
         return sim_refuse(EINVAL);
     }
-    sim_cq_t *cq = sim_is_due(&sim_settings.fail_create) ? NULL : calloc(1, sizeof(*cq));
+    uint32_t home = sim_context(context)->node;
+    sim_cq_t *cq  = sim_is_due(&sim_settings.fail_create) ||
+                           sim_census(sim_fabric->cqs, sizeof(sim_shared_cq_t), SIM_MAX_QUEUES,
+                                       home, SIM_EFA_QUEUES) >= SIM_EFA_QUEUES
+                        ? NULL
+                        : calloc(1, sizeof(*cq));
     int number =
         cq == NULL ? -1 : sim_claim(sim_fabric->cqs, sizeof(sim_shared_cq_t), 0, SIM_MAX_QUEUES);
     if (number < 0) {
@@ -247,6 +252,7 @@ static struct ibv_cq_ex *sim_create_cq_ex(struct ibv_context *context,
     cq->poll_lock    = (pthread_mutex_t)PTHREAD_ERRORCHECK_MUTEX_INITIALIZER_NP;
     cq->is_lock_free = (attr->comp_mask & IBV_CQ_INIT_ATTR_MASK_FLAGS) &&
                        (attr->flags & IBV_CREATE_CQ_ATTR_SINGLE_THREADED);
+    sim_fabric->cqs[number].home  = home;
     sim_fabric->cqs[number].depth = (uint32_t)cq->ex.cqe;
     if (attr->channel != NULL) {
         attr->channel->refcnt++;
@@ -268,7 +274,8 @@ struct ibv_cq *ibv_create_cq(struct ibv_context *context, int depth, void *cq_co
 struct ibv_cq_ex *efadv_create_cq(struct ibv_context *context, struct ibv_cq_init_attr_ex *attr,
                                   struct efadv_cq_init_attr *efa, uint32_t size)
 {
-    uint64_t allowed = sim_context(context)->caps & SIM_CAPS_SGID ? EFADV_WC_EX_WITH_SGID : 0;
+    uint64_t allowed =
+        sim_context(context)->profile.caps & SIM_CAPS_SGID ? EFADV_WC_EX_WITH_SGID : 0;
     sim_cq_t *cq =
         efa->wc_flags & ~allowed ? sim_refuse(EOPNOTSUPP) : (void *)sim_create_cq_ex(context, attr);
 
@@ -325,10 +332,14 @@ static int sim_check_qp(struct ibv_context *context, const struct ibv_qp_init_at
         attr->recv_cq == NULL || attr->srq != NULL || cap->max_send_wr > limits.max_sq_wr ||
         cap->max_send_sge > limits.max_sq_sge || cap->max_recv_sge > limits.max_rq_sge ||
         cap->max_recv_sge < 1 || cap->max_recv_wr > limits.max_rq_wr / cap->max_recv_sge ||
-        cap->max_inline_data > limits.inline_buf_size) {
+        cap->max_inline_data > sim_context(context)->profile.inline_size) {
         return EINVAL;
     }
-    return sim_is_due(&sim_settings.fail_create) ? ENOMEM : 0;
+    return sim_is_due(&sim_settings.fail_create) ||
+                   sim_census(sim_fabric->qps, sizeof(sim_shared_qp_t), SIM_MAX_QUEUES,
+                              sim_context(context)->node, SIM_EFA_QUEUES) >= SIM_EFA_QUEUES
+               ? ENOMEM
+               : 0;
 }
 
 /* Whatever follows the type is reserved here, however new the caller's header is. */
@@ -345,6 +356,56 @@ static bool sim_is_plain_srd(const struct efadv_qp_init_attr *efa, uint32_t size
     return size >= known && efa->comp_mask == 0 && efa->driver_qp_type == EFADV_QP_DRIVER_TYPE_SRD;
 }
 
+sim_qp_t *sim_qp_create(struct ibv_qp_init_attr_ex *attr)
+{
+    struct ibv_context *context = attr->pd->context;
+    bool is_rc                  = attr->qp_type == IBV_QPT_RC;
+    uint32_t sends = attr->cap.max_send_wr = sim_round_up(attr->cap.max_send_wr);
+    attr->cap.max_recv_wr                  = sim_round_up(attr->cap.max_recv_wr);
+    sim_qp_t *qp = calloc(1, sizeof(*qp) + (2 * (size_t)sends + 1) * sizeof(sim_request_t));
+    int number   = qp == NULL ? -1
+                              : sim_claim(sim_fabric->qps, sizeof(sim_shared_qp_t),
+                                        is_rc                         ? SIM_MAX_QUEUES
+                                          : attr->qp_type == IBV_QPT_UD ? 2
+                                                                        : 0,
+                                        is_rc ? SIM_MAX_QPS : SIM_MAX_QUEUES);
+    if (number < 0) {
+        free(qp);
+        return sim_refuse(ENOMEM);
+    }
+    qp->ex.qp_base = (struct ibv_qp){.context    = context,
+                                     .qp_context = attr->qp_context,
+                                     .pd         = attr->pd,
+                                     .send_cq    = attr->send_cq,
+                                     .recv_cq    = attr->recv_cq,
+                                     .qp_num     = (uint32_t)number,
+                                     .state      = IBV_QPS_RESET,
+                                     .srq        = attr->srq,
+                                     .qp_type    = attr->qp_type};
+    sim_fabric->qps[number] =
+        (sim_shared_qp_t){.pid      = sim_pid,
+                          .serial   = ++sim_fabric->serial,
+                          .pd       = attr->pd->handle,
+                          .node     = sim_context(context)->node,
+                          .cq       = attr->recv_cq->handle,
+                          .depth    = attr->cap.max_recv_wr,
+                          .type     = (uint8_t)attr->qp_type,
+                          .receiver = attr->srq != NULL ? attr->srq->handle : (uint32_t)number,
+                          .landmark = &sim_pid};
+    qp->cap                  = attr->cap;
+    qp->signals_all          = attr->sq_sig_all;
+    qp->rnr_retry            = sim_context(context)->profile.caps & SIM_CAPS_RNR ? 7 : 0;
+    qp->pending              = (sim_request_t *)(qp + 1);
+    qp->batch                = qp->pending + sends;
+    qp->next                 = sim_qps;
+    sim_qps                  = qp;
+    sim_numbered_qps[number] = qp;
+    ((sim_pd_t *)attr->pd)->users++;
+    ((sim_cq_t *)attr->send_cq)->users++;
+    ((sim_cq_t *)attr->recv_cq)->users++;
+    return qp;
+}
+
 struct ibv_qp *efadv_create_qp_ex(struct ibv_context *context, struct ibv_qp_init_attr_ex *attr,
                                   struct efadv_qp_init_attr *efa, uint32_t size)
 {
@@ -356,56 +417,28 @@ struct ibv_qp *efadv_create_qp_ex(struct ibv_context *context, struct ibv_qp_ini
     if (error != 0) {
         return sim_refuse(error);
     }
-    uint32_t sends = attr->cap.max_send_wr = sim_round_up(attr->cap.max_send_wr);
-    attr->cap.max_recv_wr                  = sim_round_up(attr->cap.max_recv_wr);
-    sim_qp_t *qp = calloc(1, sizeof(*qp) + (2 * (size_t)sends + 1) * sizeof(sim_request_t));
-    int number =
-        qp == NULL ? -1 : sim_claim(sim_fabric->qps, sizeof(sim_shared_qp_t), 0, SIM_MAX_QUEUES);
-    if (number < 0) {
-        free(qp);
-        return sim_refuse(ENOMEM);
+    sim_qp_t *qp = sim_qp_create(attr);
+    if (qp != NULL) {
+        sim_post_install(qp, operations);
     }
-    qp->ex.qp_base          = (struct ibv_qp){.context    = context,
-                                              .qp_context = attr->qp_context,
-                                              .pd         = attr->pd,
-                                              .send_cq    = attr->send_cq,
-                                              .recv_cq    = attr->recv_cq,
-                                              .qp_num     = (uint32_t)number,
-                                              .state      = IBV_QPS_RESET,
-                                              .qp_type    = IBV_QPT_DRIVER};
-    sim_fabric->qps[number] = (sim_shared_qp_t){.pid      = sim_pid,
-                                                .serial   = ++sim_fabric->serial,
-                                                .pd       = attr->pd->handle,
-                                                .node     = sim_context(context)->node,
-                                                .cq       = attr->recv_cq->handle,
-                                                .depth    = attr->cap.max_recv_wr,
-                                                .landmark = &sim_pid};
-    qp->cap                 = attr->cap;
-    qp->signals_all         = attr->sq_sig_all;
-    qp->rnr_retry           = sim_context(context)->caps & SIM_CAPS_RNR ? 7 : 0;
-    qp->pending             = (sim_request_t *)(qp + 1);
-    qp->batch               = qp->pending + sends;
-    qp->next                = sim_qps;
-    sim_qps                 = qp;
-    sim_post_install(qp, operations);
-    ((sim_pd_t *)attr->pd)->users++;
-    ((sim_cq_t *)attr->send_cq)->users++;
-    ((sim_cq_t *)attr->recv_cq)->users++;
-    return &qp->ex.qp_base;
+    return (struct ibv_qp *)qp;
 }
 
 struct ibv_qp_ex *ibv_qp_to_qp_ex(struct ibv_qp *qp)
 {
-    return (struct ibv_qp_ex *)qp;
+    return sim_is_efa(qp->context) ? (struct ibv_qp_ex *)qp : NULL;
 }
 
 int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask)
 {
     SIM_LOCK(qp->context);
-    bool has_retry = sim_context(qp->context)->caps & SIM_CAPS_RNR;
+    bool has_retry = sim_context(qp->context)->profile.caps & SIM_CAPS_RNR;
     int required   = IBV_QP_STATE;
     int optional   = IBV_QP_CUR_STATE | IBV_QP_QKEY;
 
+    if (!sim_is_efa(qp->context)) {
+        return sim_adapter_modify_qp((sim_qp_t *)qp, attr, mask);
+    }
     if (mask &
         ~(SIM_INIT_MASK | IBV_QP_CUR_STATE | IBV_QP_SQ_PSN | (has_retry ? IBV_QP_RNR_RETRY : 0))) {
         return EOPNOTSUPP;
@@ -459,8 +492,11 @@ int ibv_destroy_qp(struct ibv_qp *qp)
     while (*link != (sim_qp_t *)qp) {
         link = &(*link)->next;
     }
-    *link                       = (*link)->next;
-    sim_fabric->qps[qp->qp_num] = (sim_shared_qp_t){0};
+    *link                        = (*link)->next;
+    sim_fabric->qps[qp->qp_num]  = (sim_shared_qp_t){0};
+    sim_numbered_qps[qp->qp_num] = NULL;
+    sim_counters.rc_qps -= qp->qp_type == IBV_QPT_RC;
+    sim_lock_bytes(-((sim_qp_t *)qp)->locked_bytes);
     ((sim_pd_t *)qp->pd)->users--;
     ((sim_cq_t *)qp->send_cq)->users--;
     ((sim_cq_t *)qp->recv_cq)->users--;
@@ -476,4 +512,5 @@ void sim_queues_install(struct verbs_context *verbs)
     verbs->context.ops.req_notify_cq = sim_req_notify_cq;
     verbs->context.ops.post_send     = sim_post_send;
     verbs->context.ops.post_recv     = sim_post_recv;
+    verbs->context.ops.post_srq_recv = sim_post_srq_recv;
 }

@@ -23,6 +23,19 @@ inline long efa_set(const char *setting, long value)
         setting, value);
 }
 
+enum class Link {
+    up,
+    down,   // with the port's event, unless it is an EFA
+    silent, // with no event
+    fatal,  // the adapter dies
+};
+
+inline void set_link(int host, int device, Link state)
+{
+    reinterpret_cast<void (*)(int, int, int)>(dlsym(RTLD_DEFAULT, "efa_sim_link"))(
+        host, device, static_cast<int>(state));
+}
+
 // Returns the number of unfinished work requests.
 inline long efa_step()
 {

@@ -168,7 +168,10 @@ RULE(AddressHandles)
     }
     port.route.grh.dgid.raw[14]++;
     port.ah = uct_verbs.create_ah(port.pd, &port.route);
-    EXPECT_OUTCOME(port, send(), IBV_WC_REM_INV_RD_REQ_ERR, 9) << "the number is another host's";
+    efa_set("timeout_ms", 20);
+    EXPECT_OUTCOME(port, send(), IBV_WC_RESP_TIMEOUT_ERR, 15) << "there is no such host";
+    port.route.grh.dgid.raw[0]++;
+    EXPECT_EQ(nullptr, uct_verbs.create_ah(port.pd, &port.route)) << "it is in another zone";
 }
 
 RULE(QueueLimits)
