@@ -31,8 +31,8 @@ srd_smoke() {
     local counter
     smoke "$1" 2 srd,self rma "EFA_SIM_PROFILE=$2" EFA_SIM_REPORT=1 MPIR_CVAR_NOLOCAL=1 \
         sh -c "LD_PRELOAD=\$LD_PRELOAD:$EFA_SIM_LIBRARY exec ./smoke-$1" || return
-    for counter in "$3" reordered rnr_errors; do
-        grep -q "^efa-sim:.* $counter=[1-9]" job.log || return
+    for counter in "$3=[1-9][0-9]" "reordered=[1-9]" "rnr_errors=[1-9]"; do
+        grep -q "^efa-sim:.* $counter" job.log || return
     done
 }
 
@@ -42,7 +42,7 @@ srd_remap() {
     compile "$1" remap &&
         smoke "$1" 2 srd,self ep EFA_SIM_REPORT=1 MPIR_CVAR_NOLOCAL=1 "${@:3}" \
             sh -c "LD_PRELOAD=\$LD_PRELOAD:$EFA_SIM_LIBRARY:${2-} exec ./remap-$1" &&
-        grep -q '^efa-sim:.* read_bytes=[1-9]' job.log &&
+        grep -q '^efa-sim:.* read_bytes=[1-9][0-9]' job.log &&
         expect 2 '^efa-sim:.* registrations=([89]|[12][0-9]) '
 }
 

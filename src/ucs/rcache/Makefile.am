@@ -1,6 +1,8 @@
 ## Included from the top Makefile.am, which explains the conventions.
 
 libucs_la_SOURCES += \
+    src/ucs/rcache/mappings.c \
+    src/ucs/rcache/mappings.h \
     src/ucs/rcache/range_tree.c \
     src/ucs/rcache/range_tree.h \
     src/ucs/rcache/rcache.c \

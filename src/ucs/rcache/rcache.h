@@ -2,7 +2,10 @@
  *
  * A registration pins pages, not addresses. So a region is kept for reuse only while something
  * reports its unmapping: the application (ucm_vm_munmap), or else userfaultfd. Other memory is
- * registered for each use. Every call may come from any thread. */
+ * registered for each use. Every call may come from any thread.
+ *
+ * A region's structure stays a region's until the cache is destroyed. So a caller may remember one
+ * that it has put, and ask for it again with no lock. */
 #ifndef UCS_RCACHE_RCACHE_H_
 #define UCS_RCACHE_RCACHE_H_
 
@@ -24,9 +27,12 @@ typedef struct {
     /* The cache's own. */
     bool is_registered;
     bool is_watched; /* by userfaultfd */
-    bool is_held;
-    unsigned references;
+    bool is_recent;
+    unsigned asked;   /* `access`, before `reg` added to it */
+    unsigned holders; /* a bit for each */
+    unsigned given_up;
     ucs_list_t link;
+    unsigned references; /* one is the cache's, while the region is reusable */
 } ucs_rcache_region_t;
 
 typedef struct {
@@ -35,35 +41,59 @@ typedef struct {
     ucs_status_t (*reg)(void *arg, ucs_rcache_region_t *region);
     void (*dereg)(void *arg, ucs_rcache_region_t *region);
     void *arg;
-    size_t max_regions; /* bounds on what is kept while idle; 0 turns reuse off */
+    size_t max_regions; /* bounds on what is kept for reuse; 0 turns that off */
     size_t max_bytes;
     bool may_watch; /* with userfaultfd */
 } ucs_rcache_params_t;
 
 typedef enum {
+    /* These two pass over memory whose reuse costs a system call. */
     UCS_RCACHE_FIND,     /* registers nothing */
     UCS_RCACHE_FOR_KEEP, /* registers only what can be reused */
-    UCS_RCACHE_FOR_USE,
-    UCS_RCACHE_HOLD /* a new region, whose memory stays mapped until ucs_rcache_release */
+    UCS_RCACHE_FOR_USE
 } ucs_rcache_mode_t;
+
+/* At least 1 byte. */
+typedef struct {
+    const void *address;
+    size_t length;
+    unsigned access;
+    const void *owner;
+    ucs_rcache_mode_t mode;
+} ucs_rcache_query_t;
 
 /* NULL without memory. */
 ucs_rcache_t *ucs_rcache_create(const ucs_rcache_params_t *params);
 
-/* Every region has been put. */
+/* Every region has been put or released. */
 void ucs_rcache_destroy(ucs_rcache_t *cache);
 
-/* A region that covers `length` bytes, at least 1. UCS_ERR_NO_ELEM if `mode` forbids one. */
-ucs_status_t ucs_rcache_get(ucs_rcache_t *cache, const void *address, size_t length,
-                            unsigned access, const void *owner, ucs_rcache_mode_t mode,
+/* Whether ordinary memory can be kept for reuse. */
+bool ucs_rcache_can_reuse(const ucs_rcache_t *cache);
+
+/* *region_p is NULL or an earlier answer, which is tried first, with no lock. It is left alone on
+ * failure. UCS_ERR_NO_ELEM if the mode forbids a region. */
+ucs_status_t ucs_rcache_get(ucs_rcache_t *cache, const ucs_rcache_query_t *query,
                             ucs_rcache_region_t **region_p);
+/* Takes no lock, unless it deregisters. */
 void ucs_rcache_put(ucs_rcache_t *cache, ucs_rcache_region_t *region);
 
-/* The put of a held region. */
-void ucs_rcache_release(ucs_rcache_t *cache, ucs_rcache_region_t *region);
+/* A region whose memory stays mapped until its release. No `get` shares it, so the release ends its
+ * keys at once. Different holders, each a bit, share the region of one range. */
+ucs_status_t ucs_rcache_hold(ucs_rcache_t *cache, const ucs_rcache_query_t *query, unsigned holder,
+                             ucs_rcache_region_t **region_p);
+void ucs_rcache_release(ucs_rcache_t *cache, ucs_rcache_region_t *region, unsigned holder);
 
-/* Deregisters an owner's regions now. Those in use must still be put. */
-void ucs_rcache_revoke(ucs_rcache_t *cache, const void *owner);
+/* Deregisters an owner's idle regions, and if told to those in use, which must still be put. */
+void ucs_rcache_revoke(ucs_rcache_t *cache, const void *owner, bool includes_used);
+
+/* One user, who must still put the region, wants it deregistered; or, just before that put, no
+ * longer. That happens in the first ucs_rcache_try_revoke at which every user wants it. */
+void ucs_rcache_give_up(ucs_rcache_t *cache, ucs_rcache_region_t *region, bool wants_it);
+bool ucs_rcache_try_revoke(ucs_rcache_t *cache, ucs_rcache_region_t *region);
+
+/* Unpins what has been unmapped or exceeds the bounds. It costs little if there is nothing. */
+void ucs_rcache_tidy(ucs_rcache_t *cache);
 
 /* Deregisters the idle regions of every cache in the process, which share one limit on locked
  * memory. False if there were none. */

@@ -28,6 +28,11 @@ void ucs_unmap_log_detach(void)
     __atomic_sub_fetch(&ucs_unmap_log.readers, 1, __ATOMIC_RELAXED);
 }
 
+uint64_t ucs_unmap_log_head(void)
+{
+    return __atomic_load_n(&ucs_unmap_log.head, __ATOMIC_SEQ_CST);
+}
+
 uint64_t ucs_unmap_log_reserve(void)
 {
     return __atomic_fetch_add(&ucs_unmap_log.head, 1, __ATOMIC_SEQ_CST);

@@ -19,6 +19,9 @@ typedef struct {
 uint64_t ucs_unmap_log_attach(void);
 void ucs_unmap_log_detach(void);
 
+/* The position of a reader that has read everything. */
+uint64_t ucs_unmap_log_head(void);
+
 /* Takes the entry at *position, if there is one, and moves on. */
 bool ucs_unmap_log_read(uint64_t *position, ucs_address_range_t *range);
 

@@ -1,5 +1,7 @@
 #include "unmap_watch.h"
 
+#include "mappings.h"
+
 #include <ucs/debug/log.h>
 #include <ucs/host/sys.h>
 
@@ -15,7 +17,20 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#define UCS_PAGEMAP_SHARED UCS_BIT(61)
+/* These are newer than the oldest headers that we build with. */
+#define UCS_UFFD_USER_MODE_ONLY 1
+#define UCS_UFFD_DONTWAKE       2
+#define UCS_UFFD_WRITEPROTECT   _IOWR(UFFDIO, 6, ucs_write_protect_t)
+
+/* A watched mapping no longer merges with new neighbours, so a process that has a quarter of
+ * Linux's 65,530 gets no more watched. */
+#define UCS_WATCH_MAX_MAPPINGS 16384
+#define UCS_WATCH_COUNT_EVERY  2048
+
+typedef struct {
+    struct uffdio_range range;
+    uint64_t mode;
+} ucs_write_protect_t;
 
 typedef struct {
     pthread_mutex_t lock;
@@ -24,7 +39,8 @@ typedef struct {
     bool is_running;
     int fault_fd;
     int stop_fd;
-    int pagemap_fd;
+    unsigned additions;
+    bool is_crowded;
     void *sentinel; /* a watched page of our own */
     pthread_t thread;
 } ucs_unmap_watch_t;
@@ -54,42 +70,64 @@ static void *ucs_unmap_watch_run(void *arg)
 }
 
 /* Write-protect mode with no page protected: events, and never a fault. */
-static bool ucs_unmap_watch_register(uintptr_t start, size_t length)
+static bool ucs_unmap_watch_register(int fd, uintptr_t start, size_t length)
 {
     struct uffdio_register request = {.range = {start, length}, .mode = UFFDIO_REGISTER_MODE_WP};
 
-    return ioctl(ucs_watch.fault_fd, UFFDIO_REGISTER, &request) == 0;
+    return ioctl(fd, UFFDIO_REGISTER, &request) == 0;
 }
 
 static void ucs_unmap_watch_release(void)
 {
     close(ucs_watch.stop_fd);
-    close(ucs_watch.pagemap_fd);
     munmap(ucs_watch.sentinel, ucs_page_size());
 }
 
-static bool ucs_unmap_watch_start(void)
+/* Returns a descriptor that watches a new page, or -1. The caller unmaps the page either way. */
+static int ucs_unmap_watch_open(void **page)
 {
     struct uffdio_api api = {.api      = UFFD_API,
                              .features = UFFD_FEATURE_EVENT_UNMAP | UFFD_FEATURE_EVENT_REMOVE |
                                          UFFD_FEATURE_EVENT_REMAP};
 
-    ucs_watch.stop_fd    = eventfd(0, EFD_CLOEXEC);
-    ucs_watch.pagemap_fd = open("/proc/self/pagemap", O_RDONLY | O_CLOEXEC);
-    ucs_watch.sentinel =
-        mmap(NULL, ucs_page_size(), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    ucs_watch.fault_fd =
-        (int)syscall(SYS_userfaultfd, O_CLOEXEC | O_NONBLOCK | UFFD_USER_MODE_ONLY);
-    if (ucs_watch.fault_fd >= 0 && ucs_watch.stop_fd >= 0 && ucs_watch.pagemap_fd >= 0 &&
-        ioctl(ucs_watch.fault_fd, UFFDIO_API, &api) == 0 &&
-        ucs_unmap_watch_register((uintptr_t)ucs_watch.sentinel, ucs_page_size())) {
+    *page = mmap(NULL, ucs_page_size(), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    int fd = (int)syscall(SYS_userfaultfd, O_CLOEXEC | O_NONBLOCK | UCS_UFFD_USER_MODE_ONLY);
+    if (fd >= 0 && (ioctl(fd, UFFDIO_API, &api) != 0 ||
+                    !ucs_unmap_watch_register(fd, (uintptr_t)*page, ucs_page_size()))) {
+        close(fd);
+        return -1;
+    }
+    return fd;
+}
+
+bool ucs_unmap_watch_is_possible(void)
+{
+    void *page;
+    int fd = ucs_unmap_watch_open(&page);
+
+    if (fd >= 0) {
+        /* A child of another thread may have the descriptor, and nobody would read the event. */
+        ioctl(fd, UFFDIO_UNREGISTER, &(struct uffdio_range){(uintptr_t)page, ucs_page_size()});
+        close(fd);
+    }
+    munmap(page, ucs_page_size());
+    return fd >= 0;
+}
+
+static bool ucs_unmap_watch_start(void)
+{
+    ucs_watch.stop_fd  = eventfd(0, EFD_CLOEXEC);
+    ucs_watch.fault_fd = ucs_unmap_watch_open(&ucs_watch.sentinel);
+    if (ucs_watch.fault_fd >= 0 && ucs_watch.stop_fd >= 0) {
         int error = ucs_thread_start(&ucs_watch.thread, ucs_unmap_watch_run, NULL);
         if (error == 0) {
             return true;
         }
         errno = error;
     }
-    ucs_diag("registrations are not reused, for want of userfaultfd: %s", strerror(errno));
+    ucs_warn("RDMA buffers are registered anew for each large message, for want of userfaultfd "
+             "(%s), which needs Linux 5.11, or 6.10 on Arm; UCX_MEM_EVENTS=n accepts that",
+             strerror(errno));
     close(ucs_watch.fault_fd);
     ucs_unmap_watch_release();
     return false;
@@ -136,36 +174,20 @@ bool ucs_unmap_watch_add(ucs_address_range_t range)
         ucs_watch.was_tried  = true;
         ucs_watch.is_running = ucs_unmap_watch_start();
     }
-    bool is_running = ucs_watch.is_running;
-    pthread_mutex_unlock(&ucs_watch.lock);
-    return is_running && ucs_unmap_watch_register(range.start, range.end - range.start);
-}
-
-bool ucs_unmap_watch_is_private(ucs_address_range_t range)
-{
-    uint64_t pages[512];
-    size_t end = range.end / ucs_page_size();
-
-    for (size_t page = range.start / ucs_page_size(); page < end; page += ucs_array_size(pages)) {
-        size_t count = ucs_min(end - page, ucs_array_size(pages));
-        if (pread(ucs_watch.pagemap_fd, pages, count * sizeof(*pages),
-                  (off_t)(page * sizeof(*pages))) != (ssize_t)(count * sizeof(*pages))) {
-            return false;
-        }
-        for (size_t i = 0; i < count; i++) {
-            if (pages[i] & UCS_PAGEMAP_SHARED) {
-                return false;
-            }
-        }
+    if (ucs_watch.is_running && ++ucs_watch.additions % UCS_WATCH_COUNT_EVERY == 0) {
+        ucs_watch.is_crowded = ucs_mappings_count() > UCS_WATCH_MAX_MAPPINGS;
     }
-    return true;
+    bool may_add = ucs_watch.is_running && !ucs_watch.is_crowded;
+    pthread_mutex_unlock(&ucs_watch.lock);
+    return may_add && ucs_mappings_widen(&range) &&
+           ucs_unmap_watch_register(ucs_watch.fault_fd, range.start, range.end - range.start);
 }
 
 /* The kernel frees an address before it sends the event, and refuses this request in between. */
 bool ucs_unmap_watch_is_settled(void)
 {
-    struct uffdio_writeprotect request = {.range = {(uintptr_t)ucs_watch.sentinel, ucs_page_size()},
-                                          .mode  = UFFDIO_WRITEPROTECT_MODE_DONTWAKE};
+    ucs_write_protect_t request = {{(uintptr_t)ucs_watch.sentinel, ucs_page_size()},
+                                   UCS_UFFD_DONTWAKE};
 
-    return ioctl(ucs_watch.fault_fd, UFFDIO_WRITEPROTECT, &request) == 0;
+    return ioctl(ucs_watch.fault_fd, UCS_UFFD_WRITEPROTECT, &request) == 0;
 }

@@ -11,11 +11,12 @@ BEGIN_C_DECLS
 void ucs_unmap_watch_attach(void);
 void ucs_unmap_watch_detach(void);
 
-/* False if the kernel will not report on these pages. */
-bool ucs_unmap_watch_add(ucs_address_range_t range);
+/* Whether the kernel offers it. This starts no thread. */
+bool ucs_unmap_watch_is_possible(void);
 
-/* Whether the pages, which are present, are private. Others can go with no event (shmdt). */
-bool ucs_unmap_watch_is_private(ucs_address_range_t range);
+/* False if the kernel will not report on these pages. Their mappings are watched whole, since a
+ * part would be split off, and the program could run out of mappings or fail in mremap. */
+bool ucs_unmap_watch_add(ucs_address_range_t range);
 
 /* False while another thread is in an unmap that the log does not show yet. One system call. */
 bool ucs_unmap_watch_is_settled(void);

@@ -45,12 +45,16 @@ static const struct {
     {"xpmem", "posix sysv", ""},
     {"cma", "cma", "cma"},
     {"knem", "cma", ""},
-    {"ib", "rc_verbs srd", "rc_verbs rc_mlx5 srd"},
+    {"ib", "rc_verbs ud_verbs srd", "rc_verbs rc_mlx5 ud_verbs ud_mlx5 dc_mlx5 srd"},
     {"rc", "rc_verbs", "rc_verbs rc_mlx5"},
     {"rc_v rc_verbs", "rc_verbs", "rc_verbs"},
     {"rc_x rc_mlx5", "rc_verbs", "rc_mlx5"},
     {"srd efa", "srd", "srd"},
-    {"dc dc_x dc_mlx5 ud ud_v ud_verbs ud_x ud_mlx5", "rc_verbs srd", ""},
+    {"ud", "ud_verbs srd", "ud_verbs ud_mlx5"},
+    {"ud_v ud_verbs", "ud_verbs srd", "ud_verbs"},
+    {"ud_x ud_mlx5", "ud_verbs srd", "ud_mlx5"},
+    /* The second name gives UD its rails. */
+    {"dc dc_x dc_mlx5", "ud_verbs dc_mlx5 srd", "dc_mlx5"},
     {"cuda cuda_copy cuda_ipc gdr_copy rocm rocm_copy rocm_ipc rocm_gdr ze ze_copy ze_ipc gga "
      "gga_mlx5 rc_gda gaudi_gdr ugni ugni_rdma ugni_smsg ugni_udt sockcm rdmacm cm",
      "", ""},
@@ -113,11 +117,17 @@ static bool uct_list_names_transport(const char *list, const char *transport, bo
 bool uct_selection_has_transport(uct_selection_t *selection, const char *transport)
 {
     const char *list = selection->config.tls;
-    /* Users deny one of stock UCX's two RC transports in order to get the other. */
-    bool is_denied =
-        uct_list_names_transport(list, transport, true) &&
-        (strcmp(transport, "rc_verbs") != 0 || uct_list_names_transport(list, "rc_mlx5", true));
+    /* Users deny one of stock UCX's two RC or UD transports in order to get the other. */
+    const char *other = strcmp(transport, "rc_verbs") == 0   ? "rc_mlx5"
+                        : strcmp(transport, "ud_verbs") == 0 ? "ud_mlx5"
+                                                             : transport;
+    bool is_denied    = uct_list_names_transport(list, transport, true) &&
+                     uct_list_names_transport(list, other, true);
 
+    /* It is never had by default, since RC decides then. */
+    if (strcmp(transport, "dc_mlx5") == 0 && uct_list_is_denial(list)) {
+        return false;
+    }
     return !is_denied &&
            (uct_list_is_denial(list) || uct_list_names_transport(list, transport, false));
 }
@@ -201,7 +211,7 @@ static void uct_warn_of_transport(const char *origin, const char *name, bool is_
             "%stransport '%s' of UCX_TLS has no device here: ucx_info -d lists those that do",
             origin, name);
     } else {
-        ucs_warn_distinct("%s'%s' in UCX_TLS is no transport%s%s: use self, sm, tcp, rc or srd",
+        ucs_warn_distinct("%s'%s' in UCX_TLS is no transport%s%s: use self, sm, tcp, rc, ud or srd",
                           origin, name, *nearest != '\0' ? ", did you mean " : "", nearest);
     }
 }

@@ -3,11 +3,12 @@
 
 #include <ucs/debug/log.h>
 
-#define UCT_MAX_TRANSPORTS 8
+#define UCT_MAX_TRANSPORTS 10
 
 extern const uct_transport_t uct_self_transport;
 extern const uct_transport_t uct_shm_transport;
 extern const uct_transport_t uct_rc_transport;
+extern const uct_transport_t uct_ud_transport;
 extern const uct_transport_t uct_srd_transport;
 extern const uct_transport_t uct_tcp_transport;
 
@@ -17,6 +18,7 @@ static const uct_transport_t *uct_transport_list[UCT_MAX_TRANSPORTS + 1] = {
     &uct_shm_transport,
 #ifdef HAVE_VERBS
     &uct_rc_transport,
+    &uct_ud_transport,
     &uct_srd_transport,
 #endif
     &uct_tcp_transport,

@@ -1,8 +1,10 @@
 #include "verbs.h"
 
 #include <ucs/debug/log.h>
+#include <ucs/rcache/rcache.h>
 
 #include <dlfcn.h>
+#include <errno.h>
 #include <glob.h>
 #include <limits.h>
 #include <pthread.h>
@@ -24,14 +26,19 @@ void *uct_verbs_provider_function(const char *library, const char *name)
 }
 
 /* SYSFS_PATH is libibverbs' own variable. */
-static bool uct_verbs_has_device(void)
+const char *uct_verbs_sysfs(void)
 {
     const char *sysfs = secure_getenv("SYSFS_PATH");
+
+    return sysfs != NULL ? sysfs : "/sys";
+}
+
+static bool uct_verbs_has_device(void)
+{
     char pattern[PATH_MAX];
     glob_t found;
 
-    snprintf(pattern, sizeof(pattern), "%s/class/infiniband_verbs/uverbs*",
-             sysfs != NULL ? sysfs : "/sys");
+    snprintf(pattern, sizeof(pattern), "%s/class/infiniband_verbs/uverbs*", uct_verbs_sysfs());
     bool has_device = glob(pattern, GLOB_NOSORT, NULL, &found) == 0;
     globfree(&found);
     return has_device;
@@ -51,6 +58,7 @@ static void uct_verbs_resolve(void)
     UCT_VERBS_FUNCTIONS(UCT_VERBS_RESOLVE)
     uct_verbs.is_fork_initialized = dlsym(RTLD_DEFAULT, "ibv_is_fork_initialized");
     uct_verbs.query_gid_table     = dlsym(RTLD_DEFAULT, "_ibv_query_gid_table");
+    uct_verbs.reg_dmabuf_mr       = dlsym(RTLD_DEFAULT, "ibv_reg_dmabuf_mr");
     uct_verbs_is_loaded           = missing == 0;
     if (missing > 0) {
         ucs_warn("this host's RDMA devices are left out, since libibverbs.so.1 is missing or too "
@@ -64,4 +72,20 @@ bool uct_verbs_load(void)
 
     pthread_once(&once, uct_verbs_resolve);
     return uct_verbs_is_loaded;
+}
+
+struct ibv_qp *uct_verbs_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *attr)
+{
+    for (;;) {
+        struct ibv_qp_init_attr asked = *attr;
+        uint32_t *size                = &attr->cap.max_inline_data;
+        struct ibv_qp *qp             = uct_verbs.create_qp(pd, &asked);
+        int error                     = errno;
+        if (qp == NULL && error == EINVAL && *size > 0) {
+            *size = *size > 96 ? 96 : *size > 32 ? *size - 32 : 0;
+        } else if (qp != NULL || error != ENOMEM || !ucs_rcache_evict_all()) {
+            errno = error;
+            return qp;
+        }
+    }
 }

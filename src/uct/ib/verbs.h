@@ -27,11 +27,29 @@ BEGIN_C_DECLS
 
 #define UCT_VERBS_FIELD(name) __typeof__(ibv_##name) *name;
 
+enum {
+    UCT_VERBS_GID_IB,
+    UCT_VERBS_GID_ROCE_V1,
+    UCT_VERBS_GID_ROCE_V2
+};
+
+/* struct ibv_gid_entry, which old headers lack. */
+typedef struct {
+    union ibv_gid gid;
+    uint32_t index;
+    uint32_t port;
+    uint32_t type;
+    uint32_t interface;
+} uct_verbs_gid_t;
+
 typedef struct {
     UCT_VERBS_FUNCTIONS(UCT_VERBS_FIELD)
     /* Null in an old library. */
-    __typeof__(ibv_is_fork_initialized) *is_fork_initialized;
-    __typeof__(_ibv_query_gid_table) *query_gid_table;
+    int (*is_fork_initialized)(void); /* 0 if not, and it is needed */
+    ssize_t (*query_gid_table)(struct ibv_context *context, uct_verbs_gid_t *table, size_t most,
+                               uint32_t flags, size_t entry_size);
+    struct ibv_mr *(*reg_dmabuf_mr)(struct ibv_pd *pd, uint64_t offset, size_t length,
+                                    uint64_t iova, int fd, int access);
 } uct_verbs_t;
 
 /* Filled once uct_verbs_load has returned true. */
@@ -39,6 +57,13 @@ extern uct_verbs_t uct_verbs;
 
 /* False if the host has no RDMA device, which is found without opening any library. */
 bool uct_verbs_load(void);
+
+/* Where sysfs is. */
+const char *uct_verbs_sysfs(void);
+
+/* No query tells how much a device sends inline, so this lowers the size in `attr` until it does.
+ * It evicts idle registrations if it must. NULL leaves the cause in errno. */
+struct ibv_qp *uct_verbs_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *attr);
 
 /* A function of a provider's library, such as "libefa.so.1", which is opened only if the name is
  * not there yet. NULL if it is missing. */

@@ -1,11 +1,15 @@
 // The registration cache, with registrations that are only counted.
 #include <common/child.h>
 #include <ucm/api/ucm.h>
+#include <ucs/host/sys.h>
+#include <ucs/rcache/mappings.h>
 #include <ucs/rcache/rcache.h>
 #include <ucs/rcache/unmap_watch.h>
 
 #include <sys/mman.h>
 #include <sys/shm.h>
+
+#include <thread>
 
 namespace test
 {
@@ -57,10 +61,19 @@ protected:
                              const void *owner      = nullptr,
                              ucs_rcache_mode_t mode = UCS_RCACHE_FOR_USE)
     {
+        cache                    = cache != nullptr ? cache : ucs_rcache_create(&params);
+        ucs_rcache_query_t query = {address, length, access, owner, mode};
+        REQUIRE_OK(ucs_rcache_get(cache, &query, &recent));
+        return recent;
+    }
+
+    ucs_rcache_region_t *hold(unsigned holder)
+    {
+        ucs_rcache_query_t query    = {memory, SIZE, 1};
         ucs_rcache_region_t *region = nullptr;
 
         cache = cache != nullptr ? cache : ucs_rcache_create(&params);
-        REQUIRE_OK(ucs_rcache_get(cache, address, length, access, owner, mode, &region));
+        REQUIRE_OK(ucs_rcache_hold(cache, &query, holder, &region));
         return region;
     }
 
@@ -74,12 +87,13 @@ protected:
         return made == before;
     }
 
-    ucs_rcache_params_t params = {};
-    ucs_rcache_t *cache        = nullptr;
-    char *memory               = nullptr;
-    int made                   = 0;
-    int live                   = 0;
-    int limit                  = -1;
+    ucs_rcache_params_t params  = {};
+    ucs_rcache_t *cache         = nullptr;
+    ucs_rcache_region_t *recent = nullptr;
+    char *memory                = nullptr;
+    int made                    = 0;
+    int live                    = 0;
+    int limit                   = -1;
 };
 
 class WatchedRcache : public Rcache
@@ -158,8 +172,8 @@ TEST_F(WatchedRcache, EvictsWhenLockedMemoryRunsOut)
     hits(memory, 1);
     ucs_rcache_region_t *used  = get(memory, SIZE);
     ucs_rcache_region_t *other = nullptr;
-    EXPECT_EQ(UCS_ERR_NO_MEMORY,
-              ucs_rcache_get(cache, memory, 1, 1, nullptr, UCS_RCACHE_FOR_USE, &other));
+    ucs_rcache_query_t query   = {memory, 1, 1, nullptr, UCS_RCACHE_FOR_USE};
+    EXPECT_EQ(UCS_ERR_NO_MEMORY, ucs_rcache_get(cache, &query, &other));
     ucs_rcache_put(cache, used);
 }
 
@@ -168,7 +182,7 @@ TEST_F(WatchedRcache, RevokesOneOwnersRegionsEvenInUse)
     hits(memory);
     hits(memory, SIZE, 1, this);
     ucs_rcache_region_t *used = get(memory, SIZE, 2, this);
-    ucs_rcache_revoke(cache, this);
+    ucs_rcache_revoke(cache, this, true);
     EXPECT_EQ(1, live);
     ucs_rcache_put(cache, used);
     EXPECT_TRUE(hits(memory));
@@ -179,12 +193,128 @@ TEST_F(Rcache, WithoutEventsOnlyHeldMemoryIsKept)
     params.may_watch = false;
     EXPECT_FALSE(hits(memory));
     EXPECT_EQ(0, live);
-    ucs_rcache_region_t *held = get(memory, SIZE, 1, nullptr, UCS_RCACHE_HOLD);
+    ucs_rcache_region_t *held = hold(1);
+    EXPECT_FALSE(hits(memory, 1));
     EXPECT_TRUE(hits(memory));
     EXPECT_FALSE(hits(memory, SIZE, 1, this));
     EXPECT_TRUE(hits(memory, SIZE, 1, this));
-    ucs_rcache_release(cache, held);
+    ucs_rcache_release(cache, held, 1);
     EXPECT_EQ(0, live);
+}
+
+TEST_F(Rcache, AReleaseEndsTheKeyWhileTheMemoryIsInUse)
+{
+    ucs_rcache_region_t *held = hold(1);
+    ucs_rcache_region_t *used = get(memory, SIZE, 1);
+
+    EXPECT_NE(held, used);
+    EXPECT_EQ(held, hold(2));
+    ucs_rcache_release(cache, held, 1);
+    EXPECT_EQ(2, live);
+    ucs_rcache_release(cache, held, 2);
+    EXPECT_EQ(1, live);
+    ucs_rcache_put(cache, used);
+}
+
+TEST_F(WatchedRcache, ASharedRegionGoesOnceEveryUserHasGivenItUp)
+{
+    ucs_rcache_region_t *region = get(memory, SIZE);
+
+    get(memory, SIZE), get(memory, SIZE);
+    ucs_rcache_give_up(cache, region, true);
+    EXPECT_FALSE(ucs_rcache_try_revoke(cache, region));
+    ucs_rcache_give_up(cache, region, false);
+    ucs_rcache_put(cache, region);
+    ucs_rcache_give_up(cache, region, true);
+    EXPECT_FALSE(ucs_rcache_try_revoke(cache, region));
+    ucs_rcache_put(cache, region);
+    EXPECT_TRUE(ucs_rcache_try_revoke(cache, region));
+    EXPECT_EQ(0, live);
+    ucs_rcache_put(cache, region);
+}
+
+TEST_F(WatchedRcache, MergesWhatLargelyOverlapsAndNothingElse)
+{
+    for (size_t offset = 0; offset <= SIZE / 2; offset += 4 * KiB) {
+        hits(memory + offset, SIZE / 2);
+    }
+    EXPECT_EQ(1, live);
+    EXPECT_TRUE(hits(memory));
+    map(memory);
+    hits(memory, SIZE / 2 + 1);
+    hits(memory + SIZE / 2 + 1, SIZE / 2 - 1);
+    EXPECT_EQ(2, live);
+}
+
+TEST_F(WatchedRcache, UnmappedMemoryIsUnpinnedWithoutALookUp)
+{
+    hits(memory);
+    map(memory);
+    ucs_rcache_tidy(cache);
+    EXPECT_EQ(0, live);
+}
+
+TEST_F(WatchedRcache, SplitsNoMapping)
+{
+    const size_t rows = 1000, stride = 3 * ucs_page_size(), size = rows * stride;
+    char *array = static_cast<char *>(
+        mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+    size_t before = ucs_mappings_count();
+
+    for (size_t row = 0; row < rows; row++) {
+        hits(array + row * stride, 1);
+    }
+    EXPECT_TRUE(hits(array + size - stride, 1));
+    EXPECT_LT(ucs_mappings_count(), before + 50);
+    void *moved = mremap(array, size, 2 * size, MREMAP_MAYMOVE);
+    ASSERT_NE(MAP_FAILED, moved);
+    munmap(moved, 2 * size);
+}
+
+TEST_F(WatchedRcache, ThreadsRecallRegionsWhileOthersRetireThem)
+{
+    std::vector<std::thread> threads;
+
+    for (size_t i = 0; i < 3; i++) {
+        threads.emplace_back([this, i] {
+            ucs_rcache_region_t *own = nullptr;
+            Random random(i + 1);
+            for (int round = 0; round < 2000; round++) {
+                auto start = reinterpret_cast<uintptr_t>(memory) + random.below(2) * SIZE / 2;
+                ucs_rcache_query_t query = {reinterpret_cast<void *>(start), 1,
+                                            1U << random.below(3), nullptr, UCS_RCACHE_FOR_USE};
+                ASSERT_OK(ucs_rcache_get(cache, &query, &own));
+                ASSERT_TRUE(own->node.range.start == start && own->access == query.access);
+                ucs_rcache_put(cache, own);
+            }
+        });
+    }
+    for (std::thread &thread : threads) {
+        thread.join();
+    }
+}
+
+TEST(Mappings, BothWaysFindTheEndsOfPrivateMemoryOnly)
+{
+    const size_t page = ucs_page_size();
+    auto map          = [&](char *at, size_t pages, int protection, int flags) {
+        return static_cast<char *>(
+            mmap(at, pages * page, protection, MAP_ANONYMOUS | flags, -1, 0));
+    };
+    char *base = map(nullptr, 8, PROT_NONE, MAP_SHARED);
+    auto at    = [&](size_t pages) { return reinterpret_cast<uintptr_t>(base) + pages * page; };
+
+    map(base + page, 3, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_FIXED);
+    map(base + 4 * page, 3, PROT_READ, MAP_PRIVATE | MAP_FIXED);
+    for (auto widen : {ucs_mappings_widen, ucs_mappings_widen_by_text}) {
+        ucs_address_range_t range = {at(2), at(5)};
+        ASSERT_TRUE(widen(&range));
+        EXPECT_EQ(at(1), range.start);
+        EXPECT_EQ(at(7), range.end);
+        range = {at(6), at(8)};
+        EXPECT_FALSE(widen(&range));
+    }
+    munmap(base, 8 * page);
 }
 
 TEST_F(Rcache, FollowsTheApplicationsEvents)

@@ -4,7 +4,7 @@
 
 #include <common/child.h>
 #include <common/op.h>
-#include <uct/ib/rc/rc.h>
+#include <uct/ib/port.h>
 
 #include <arpa/inet.h>
 #include <poll.h>
@@ -375,16 +375,16 @@ TEST(RcGid, TheRoutableOneRanksFirst)
 {
     unsigned last = 0;
 
-    for (auto [type, text] : {std::pair{IBV_GID_TYPE_ROCE_V1, "fe80::1"},
-                              {IBV_GID_TYPE_ROCE_V1, "::ffff:192.0.2.1"},
-                              {IBV_GID_TYPE_ROCE_V2, "fe80::1"},
-                              {IBV_GID_TYPE_ROCE_V2, "::ffff:169.254.0.1"},
-                              {IBV_GID_TYPE_ROCE_V2, "2001:db8::1"},
-                              {IBV_GID_TYPE_ROCE_V2, "::ffff:192.0.2.1"}}) {
-        ibv_gid_entry entry = {{}, 0, 1, type};
+    for (auto [type, text] : {std::pair{UCT_VERBS_GID_ROCE_V1, "fe80::1"},
+                              {UCT_VERBS_GID_ROCE_V1, "::ffff:192.0.2.1"},
+                              {UCT_VERBS_GID_ROCE_V2, "fe80::1"},
+                              {UCT_VERBS_GID_ROCE_V2, "::ffff:169.254.0.1"},
+                              {UCT_VERBS_GID_ROCE_V2, "2001:db8::1"},
+                              {UCT_VERBS_GID_ROCE_V2, "::ffff:192.0.2.1"}}) {
+        uct_verbs_gid_t entry = {{}, 0, 1, type};
         inet_pton(AF_INET6, text, entry.gid.raw);
-        EXPECT_GT(uct_rc_gid_rank(&entry), last) << text;
-        last = uct_rc_gid_rank(&entry);
+        EXPECT_GT(uct_ib_gid_rank(&entry), last) << text;
+        last = uct_ib_gid_rank(&entry);
     }
 }
 
@@ -585,9 +585,10 @@ TEST_F(Srd, WithoutLockedMemoryMessagesAreCopied)
                   CapturedOutput output;
                   connect();
                   EfaSetting limit("memlock", 0);
+                  long read = efa_count("read_bytes");
                   transfer(pattern(LARGE));
                   transfer(pattern(2 * LARGE));
-                  EXPECT_EQ(0, efa_count("read_bytes"));
+                  EXPECT_EQ(read, efa_count("read_bytes"));
                   EXPECT_TRUE(contains(output.text(), "ulimit -l"));
                   EXPECT_EQ(1U, output.lines());
               }));

@@ -1,86 +1,16 @@
-/* A port's address and routing settings, and queue pairs made with them. */
+/* RC's domains, and the queues and buffers behind a lane. */
 #include "rc.h"
 
-#include <endian.h>
+#include <ucs/settings/settings.h>
+
 #include <errno.h>
-#include <net/if.h>
-#include <netinet/in.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-#define UCT_RC_MAX_GIDS    1024
-#define UCT_RC_MAX_READS   16
-#define UCT_RC_PKEY_MASK   0x7fff
-#define UCT_RC_RNR_TIMER   12 /* 0.64 ms */
-#define UCT_RC_RNR_FOREVER 7
-
-unsigned uct_rc_gid_rank(const struct ibv_gid_entry *entry)
-{
-    const struct in6_addr *ip = (const struct in6_addr *)entry->gid.raw;
-
-    if (entry->gid.global.interface_id == 0) {
-        return 0;
-    }
-    if (entry->gid_type != IBV_GID_TYPE_ROCE_V2) {
-        return entry->gid_type == IBV_GID_TYPE_IB ? 1 : IN6_IS_ADDR_V4MAPPED(ip) ? 3 : 2;
-    }
-    if (IN6_IS_ADDR_V4MAPPED(ip)) {
-        return ip->s6_addr[12] == 169 && ip->s6_addr[13] == 254 ? 5 : 7;
-    }
-    return IN6_IS_ADDR_LINKLOCAL(ip) ? 4 : 6;
-}
-
-static bool uct_rc_choose_gid(uct_rc_domain_t *domain, char *interface)
-{
-    const uct_ib_domain_t *base = &domain->super;
-    uint64_t wanted             = base->config.gid_index;
-    struct ibv_gid_entry best   = {.gid_index = wanted == UCS_OPTION_AUTO ? 0 : (uint32_t)wanted};
-    struct ibv_gid_entry *table = calloc(UCT_RC_MAX_GIDS, sizeof(*table));
-    ssize_t count =
-        table == NULL || uct_verbs.query_gid_table == NULL
-            ? 0
-            : uct_verbs.query_gid_table(base->context, table, UCT_RC_MAX_GIDS, 0, sizeof(*table));
-
-    for (ssize_t i = 0; i < count; i++) {
-        if (table[i].port_num == base->port &&
-            (wanted == UCS_OPTION_AUTO ? uct_rc_gid_rank(&table[i]) > uct_rc_gid_rank(&best)
-                                       : table[i].gid_index == wanted)) {
-            best = table[i];
-        }
-    }
-    free(table);
-    if (best.gid_index > UINT8_MAX ||
-        uct_verbs.query_gid(base->context, base->port, (int)best.gid_index, &best.gid) != 0) {
-        return false;
-    }
-    if (best.ndev_ifindex != 0) {
-        if_indextoname(best.ndev_ifindex, interface);
-    }
-    domain->gid       = best.gid;
-    domain->gid_index = (uint8_t)best.gid_index;
-    domain->network   = (uint8_t)(base->port_attr.link_layer << 4 | best.gid_type << 1 |
-                                IN6_IS_ADDR_V4MAPPED((const struct in6_addr *)best.gid.raw));
-    return uct_rc_gid_rank(&best) > 0;
-}
-
-static bool uct_rc_choose_pkey(uct_rc_domain_t *domain)
-{
-    const uct_ib_domain_t *base = &domain->super;
-    bool is_auto                = strcasecmp(base->config.pkey, "auto") == 0;
-    unsigned long wanted        = strtoul(base->config.pkey, NULL, 16) & UCT_RC_PKEY_MASK;
-    __be16 pkey;
-
-    for (; domain->pkey_index < base->port_attr.pkey_tbl_len; domain->pkey_index++) {
-        if (uct_verbs.query_pkey(base->context, base->port, domain->pkey_index, &pkey) == 0 &&
-            (be16toh(pkey) & UCT_RC_PKEY_MASK) != 0 &&
-            (is_auto || (be16toh(pkey) & UCT_RC_PKEY_MASK) == wanted)) {
-            return true;
-        }
-    }
-    domain->pkey_index = 0;
-    return is_auto;
-}
+#define UCT_RC_SEND_COMPLETIONS 8192
+#define UCT_RC_SHARED_RECEIVES  8192 /* unless the job is known to need more */
+#define UCT_RC_OWN_CREDITS      32   /* the most, without a shared queue */
+#define UCT_RC_OWN_COMPLETIONS  57344
 
 static bool uct_rc_open_setup_domains(uct_rc_domain_t *domain, const char *interfaces)
 {
@@ -88,30 +18,24 @@ static bool uct_rc_open_setup_domains(uct_rc_domain_t *domain, const char *inter
            uct_domains_open(domain->setup_config, &domain->setup_domains) == UCS_OK;
 }
 
-static const char *uct_rc_domain_init(uct_ib_domain_t *base, const ucs_config_t *config)
+static const char *uct_rc_domain_init(uct_ib_domain_t *base, uct_selection_t *selection,
+                                      const ucs_config_t *config)
 {
-    uct_rc_domain_t *domain     = (uct_rc_domain_t *)base;
-    const char *named           = base->config.rc_setup_device;
-    char interface[IF_NAMESIZE] = "all";
+    uct_rc_domain_t *domain      = (uct_rc_domain_t *)base;
+    const char *named            = base->port->config.rc_setup_device;
+    const char *own              = base->port->interface;
+    const ucs_setting_t *atomics = ucs_config_find(config, "ATOMIC_MODE");
 
-    if (!uct_rc_choose_gid(domain, interface)) {
-        return "it has no such address: see UCX_IB_GID_INDEX";
-    }
-    if (!uct_rc_choose_pkey(domain)) {
-        return "it is not in the partition that UCX_IB_PKEY names";
-    }
-    base->write_access = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ;
-    base->remote_access =
-        base->write_access |
-        (base->device_attr.atomic_cap != IBV_ATOMIC_NONE ? IBV_ACCESS_REMOTE_ATOMIC : 0);
+    domain->is_needed = atomics != NULL && strcasecmp(atomics->value, "device") == 0;
     if ((domain->setup_config = ucs_config_copy(config)) == NULL) {
         return "out of memory";
     }
     if (ucs_config_set(domain->setup_config, "TLS", "tcp") == UCS_OK &&
         ucs_config_set(domain->setup_config, "WARN_INVALID_CONFIG", "n") == UCS_OK &&
-        (strcasecmp(named, "auto") != 0 ? uct_rc_open_setup_domains(domain, named)
-                                        : uct_rc_open_setup_domains(domain, interface) ||
-                                              uct_rc_open_setup_domains(domain, "all"))) {
+        (strcasecmp(named, "auto") != 0
+             ? uct_rc_open_setup_domains(domain, named)
+             : (*own != '\0' && uct_rc_open_setup_domains(domain, own)) ||
+                   uct_rc_open_setup_domains(domain, "all"))) {
         return NULL;
     }
     ucs_config_destroy(domain->setup_config);
@@ -136,114 +60,163 @@ void uct_rc_domain_close(uct_domain_t *base)
     uct_ib_domain_close(base);
 }
 
-/* No query tells how much a device can send inline, so the first queue pair finds out. */
-int uct_rc_qp_create(uct_rc_lane_t *lane)
+static bool uct_rc_shares_receives(const uct_ib_port_t *port)
 {
-    uct_rc_iface_t *iface   = uct_rc_lane_iface(lane);
-    uct_rc_domain_t *domain = uct_rc_iface_domain(iface);
-    struct ibv_srq *srq     = iface->super.receives.srq;
+    return port->config.rc_srq && port->device_attr.max_srq > 0;
+}
 
-    for (uint32_t size = iface->max_inline; lane->qp == NULL; size = size > 32 ? size / 2 : 0) {
-        /* A put takes two places, and a probe one that the window may not have. */
-        struct ibv_qp_init_attr attr = {.qp_context = &lane->has_last_receive,
-                                        .send_cq    = iface->super.cq,
-                                        .recv_cq    = iface->super.cq,
-                                        .srq        = srq,
-                                        .cap        = {2 * UCT_RC_WINDOW,
-                                                srq != NULL ? 0 : UCT_RC_LANE_RECEIVES, 2,
-                                                       srq == NULL, size},
-                                        .qp_type    = IBV_QPT_RC};
-        if ((lane->qp = uct_verbs.create_qp(domain->super.pd, &attr)) != NULL) {
-            iface->max_inline = lane->super.max_inline = size;
-        } else if (size == 0) {
-            return errno;
-        }
+int uct_rc_iface_plan(uct_rc_iface_t *iface, const uct_ib_port_t *port, size_t peers)
+{
+    uint64_t most     = (unsigned)port->device_attr.max_cqe - 1;
+    uint64_t sends    = ucs_min(UCT_RC_SEND_COMPLETIONS, most / 2);
+    uint64_t receives = ucs_min(peers, INT32_MAX) * 2 * (UCT_RC_MIN_CREDITS + UCT_RC_CREDIT_ROOM);
+
+    receives = uct_rc_shares_receives(port) ? ucs_min(ucs_max(receives, UCT_RC_SHARED_RECEIVES),
+                                                      (unsigned)port->device_attr.max_srq_wr)
+                                            : ucs_max(receives, UCT_RC_OWN_COMPLETIONS);
+    iface->max_receives = (unsigned)ucs_min(receives, most - sends) - 1;
+    iface->super.room   = (int)sends - 1; /* a put may take one more than there is */
+    return (int)(sends + iface->max_receives);
+}
+
+ucs_status_t uct_rc_iface_create_srq(uct_rc_iface_t *iface)
+{
+    uct_ib_port_t *port           = iface->super.port;
+    uct_ib_receives_t *receives   = &iface->super.receives;
+    struct ibv_srq_init_attr attr = {.attr = {.max_wr = iface->max_receives, .max_sge = 1}};
+
+    if (!uct_rc_shares_receives(port)) {
+        return UCS_OK;
     }
-    struct ibv_qp_attr attr = {.qp_state        = IBV_QPS_INIT,
-                               .qp_access_flags = domain->super.remote_access,
-                               .pkey_index      = domain->pkey_index,
-                               .port_num        = domain->super.port};
-    lane->super.source_qp   = lane->qp->qp_num;
-    return uct_verbs.modify_qp(
-        lane->qp, &attr, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS);
+    if (uct_ib_receives_add(receives, port, UCT_IB_MIN_RECEIVES) == 0) {
+        return uct_ib_leave_out(port, "locking receive buffers");
+    }
+    if ((receives->srq = uct_verbs.create_srq(port->pd, &attr)) == NULL) {
+        return uct_ib_leave_out(port, "making a shared receive queue (see UCX_RC_SRQ)");
+    }
+    uct_ib_receives_post(receives);
+    return UCS_OK;
 }
 
-uct_rc_hello_t uct_rc_qp_describe(const uct_rc_lane_t *lane)
+/* Sets `count` buffers of the shared queue aside, which may grow to `limit` for that. */
+static bool uct_rc_iface_promise(uct_rc_iface_t *iface, unsigned count, uint64_t limit)
 {
-    const uct_rc_domain_t *domain = uct_rc_iface_domain(uct_rc_lane_iface(lane));
-    uct_rc_hello_t hello          = {
-                 .domain_id   = domain->super.super.id,
-                 .qp_number   = lane->qp->qp_num,
-                 .lid         = domain->super.port_attr.lid,
-                 .lane_number = lane->super.number,
-                 .mtu         = (uint8_t)domain->super.port_attr.active_mtu,
-                 .max_reads =
-                     (uint8_t)ucs_min((unsigned)domain->super.device_attr.max_qp_rd_atom, UCT_RC_MAX_READS),
-                 .has_atomics = (domain->super.remote_access & IBV_ACCESS_REMOTE_ATOMIC) != 0};
+    uct_ib_receives_t *receives = &iface->super.receives;
+    unsigned needed             = iface->promised + count;
 
-    memcpy(hello.gid, domain->gid.raw, sizeof(hello.gid));
-    return hello;
+    limit = ucs_min(limit, iface->max_receives);
+    if (needed > receives->depth && needed <= limit) {
+        uint64_t usual =
+            ucs_min(ucs_max(UCT_IB_BASE_RECEIVES, receives->depth + receives->depth / 4),
+                    iface->super.port->config.rx_queue_length);
+        uct_ib_receives_add(receives, iface->super.port,
+                            (unsigned)ucs_min(ucs_max(usual, needed), limit) - receives->depth);
+    }
+    iface->promised = needed <= receives->depth ? needed : iface->promised;
+    return iface->promised == needed;
 }
 
-static uint8_t uct_rc_setting(uint64_t value, uint8_t most)
+/* The peers that are expected share half of the first buffers. */
+static unsigned uct_rc_first_allowance(const uct_rc_iface_t *iface, unsigned most)
 {
-    return value == UCS_OPTION_AUTO ? 0 : (uint8_t)ucs_min(value, most);
+    const uct_ib_iface_t *base = &iface->super;
+    uint64_t share = ucs_min(base->port->config.rx_queue_length, UCT_IB_BASE_RECEIVES) / 2 /
+                     ucs_max(base->super.worker->expected_peers, base->num_lanes);
+
+    while (most > UCT_RC_MIN_CREDITS && most > share) {
+        most /= 2;
+    }
+    return most;
 }
 
-/* The device waits 4096 ns times a power of two; 0 is for ever. */
-static uint8_t uct_rc_timeout(ucs_time_t time)
+/* Returns an errno. */
+static int uct_rc_lane_add_receives(uct_rc_lane_t *lane)
 {
-    time = time == UCS_OPTION_AUTO ? UCS_SEC : time;
-    return time == UCS_OPTION_INF ? 0 : (uint8_t)ucs_min(64 - __builtin_clzll(time / 4096 | 1), 31);
+    uct_rc_iface_t *iface = uct_rc_lane_iface(lane);
+    unsigned allowance    = uct_rc_first_allowance(
+           iface, iface->super.receives.srq != NULL ? UCT_RC_WINDOW : UCT_RC_OWN_CREDITS);
+
+    if (iface->super.receives.srq != NULL) {
+        while (!uct_rc_iface_promise(iface, allowance + UCT_RC_CREDIT_ROOM, UINT64_MAX)) {
+            if ((allowance /= 2) < UCT_RC_MIN_CREDITS) {
+                return iface->super.receives.depth + UCT_RC_MIN_CREDITS + UCT_RC_CREDIT_ROOM >
+                               iface->max_receives
+                           ? ENOSPC
+                           : ENOMEM;
+            }
+        }
+    } else {
+        lane->own_receives = (uct_ib_receives_t){.size = UCT_IB_BUFFER_SIZE, .qp = lane->qp};
+        lane->receives     = &lane->own_receives;
+        if (iface->promised + allowance + UCT_RC_CREDIT_ROOM > iface->max_receives) {
+            return ENOSPC;
+        }
+        unsigned added =
+            uct_ib_receives_add(lane->receives, iface->super.port, allowance + UCT_RC_CREDIT_ROOM);
+        if (added == 0) {
+            return ENOMEM;
+        }
+        allowance = added < allowance ? UCT_RC_MIN_CREDITS : allowance;
+        iface->promised += allowance + UCT_RC_CREDIT_ROOM;
+    }
+    lane->allowance    = allowance;
+    lane->until_credit = allowance / 2;
+    uct_ib_receives_post(lane->receives);
+    return 0;
 }
 
-/* Packet numbers start from the lane's number, so a reused queue pair takes no old packet. */
-static uint32_t uct_rc_first_psn(uint16_t lane_number, uint64_t domain_id)
+int uct_rc_lane_equip(uct_rc_lane_t *lane)
 {
-    return (uint32_t)(domain_id + (uint64_t)lane_number * 40503) & 0xffffff;
+    uct_ib_iface_t *iface = uct_ib_lane_iface(&lane->super);
+    bool is_shared        = iface->receives.srq != NULL;
+    /* A put takes two places, and a probe or a credit one that the window may not have. */
+    struct ibv_qp_init_attr attr = {.qp_context = &lane->has_last_receive,
+                                    .send_cq    = iface->cq,
+                                    .recv_cq    = iface->cq,
+                                    .srq        = iface->receives.srq,
+                                    .cap        = {2 * UCT_RC_WINDOW,
+                                            is_shared ? 0 : UCT_RC_OWN_CREDITS + UCT_RC_CREDIT_ROOM,
+                                                   2, !is_shared}};
+
+    lane->receives = &iface->receives;
+    if ((lane->qp = uct_ib_rc_create(iface->port, &attr)) == NULL) {
+        return errno;
+    }
+    iface->max_inline = iface->max_inline_put = attr.cap.max_inline_data;
+    lane->super.source_qp                     = lane->qp->qp_num;
+    lane->own_end                             = uct_ib_rc_describe(iface->port, lane->qp);
+    return uct_rc_lane_add_receives(lane);
 }
 
-int uct_rc_qp_connect(uct_rc_lane_t *lane, const uct_rc_hello_t *peer)
+void uct_rc_lane_unequip(uct_rc_lane_t *lane)
 {
-    const uct_rc_domain_t *domain = uct_rc_iface_domain(uct_rc_lane_iface(lane));
-    const uct_ib_config_t *config = &domain->super.config;
-    uct_rc_hello_t own            = uct_rc_qp_describe(lane);
+    uct_rc_iface_t *iface = uct_rc_lane_iface(lane);
 
-    memcpy(lane->peer_gid.raw, peer->gid, sizeof(peer->gid));
-    struct ibv_qp_attr attr = {
-        .qp_state           = IBV_QPS_RTR,
-        .path_mtu           = (enum ibv_mtu)ucs_min(own.mtu, peer->mtu),
-        .rq_psn             = uct_rc_first_psn(peer->lane_number, peer->domain_id),
-        .sq_psn             = uct_rc_first_psn(own.lane_number, own.domain_id),
-        .dest_qp_num        = peer->qp_number,
-        .ah_attr            = {.grh  = {.dgid          = lane->peer_gid,
-                                        .sgid_index    = domain->gid_index,
-                                        .hop_limit     = uct_rc_setting(config->hop_limit, UINT8_MAX),
-                                        .traffic_class = uct_rc_setting(config->traffic_class, UINT8_MAX)},
-                               .dlid = peer->lid,
-                               .sl   = uct_rc_setting(config->sl, 15),
-                               .is_global =
-                                   config->is_global ||
-                                   domain->super.port_attr.link_layer == IBV_LINK_LAYER_ETHERNET ||
-                                   (domain->super.port_attr.flags & IBV_QPF_GRH_REQUIRED) ||
-                                   lane->peer_gid.global.subnet_prefix != domain->gid.global.subnet_prefix,
-                               .port_num = domain->super.port},
-        .max_rd_atomic      = (uint8_t)ucs_min(peer->max_reads,
-                                               (unsigned)domain->super.device_attr.max_qp_init_rd_atom),
-        .max_dest_rd_atomic = own.max_reads,
-        .min_rnr_timer      = UCT_RC_RNR_TIMER,
-        .timeout            = uct_rc_timeout(config->rc_timeout),
-        .retry_cnt          = (uint8_t)ucs_min(config->rc_retries, 7),
-        .rnr_retry          = UCT_RC_RNR_FOREVER};
-    int error =
-        uct_verbs.modify_qp(lane->qp, &attr,
-                            IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN |
-                                IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER);
+    if (lane->qp == NULL) {
+        return;
+    }
+    uct_ib_rc_destroy(iface->super.port, lane->qp);
+    lane->qp = NULL;
+    iface->super.room += (int)lane->unsignalled;
+    iface->promised -= lane->allowance > 0 ? lane->allowance + UCT_RC_CREDIT_ROOM : 0;
+    uct_ib_receives_free(&lane->own_receives);
+    uct_ib_receives_post(&iface->super.receives);
+}
 
-    attr.qp_state = IBV_QPS_RTS;
-    return error != 0 ? error
-                      : uct_verbs.modify_qp(lane->qp, &attr,
-                                            IBV_QP_STATE | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT |
-                                                IBV_QP_RNR_RETRY | IBV_QP_SQ_PSN |
-                                                IBV_QP_MAX_QP_RD_ATOMIC);
+/* A peer that uses its credits gets twice as many, while there are buffers for that. */
+unsigned uct_rc_lane_renew(uct_rc_lane_t *lane)
+{
+    uct_rc_iface_t *iface = uct_rc_lane_iface(lane);
+    unsigned credits      = lane->allowance / 2;
+    uint64_t limit = ucs_min(iface->super.port->config.rx_queue_length, iface->max_receives / 2);
+
+    if (lane->allowance < UCT_RC_WINDOW && lane->receives->srq != NULL &&
+        iface->promised + lane->allowance <= limit &&
+        uct_rc_iface_promise(iface, lane->allowance, limit)) {
+        credits += lane->allowance;
+        lane->allowance *= 2;
+    }
+    lane->until_credit = lane->allowance / 2;
+    uct_ib_receives_post(lane->receives);
+    return credits;
 }
