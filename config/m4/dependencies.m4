@@ -4,10 +4,6 @@ AC_DEFUN([LANEWAY_DEPENDENCIES], [
 AC_SEARCH_LIBS([dlopen], [dl])
 AC_SEARCH_LIBS([shm_open], [rt])
 
-AC_CHECK_LIB([numa], [numa_available], [NUMA_LIBS=-lnuma],
-    [AC_MSG_ERROR([libnuma not found: install libnuma-dev])])
-AC_SUBST([NUMA_LIBS])
-
 # Only the headers are needed: the libraries are opened at run time.
 AC_ARG_WITH([verbs],
     [AS_HELP_STRING([--without-verbs], [leave out the RC and SRD transports])],

@@ -13,8 +13,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-/* Leaves `text` empty if the file cannot be read. */
-static void ucs_read_small_file(const char *path, char *text, size_t size)
+void ucs_read_small_file(const char *path, char *text, size_t size)
 {
     ssize_t length = 0;
     int fd         = open(path, O_RDONLY | O_CLOEXEC);

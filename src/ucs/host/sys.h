@@ -16,6 +16,9 @@ typedef enum {
     UCS_NAMESPACE_NET
 } ucs_namespace_t;
 
+/* Leaves `text` empty if the file cannot be read. */
+void ucs_read_small_file(const char *path, char *text, size_t size);
+
 /* Equal for processes on one running kernel. */
 uint64_t ucs_host_id(void);
 
@@ -49,6 +52,10 @@ void ucs_numa_prefer(void *address, size_t length, int node);
 /* The calling thread's NUMA node, and the distance between two (0 if unknown). */
 int ucs_numa_current_node(void);
 int ucs_numa_distance(int from, int to);
+
+/* The entry for `to` in a node's row of distances, which has one for each node of a list such as
+ * "0-1,8". */
+int ucs_numa_distance_in(const char *online, const char *row, int to);
 
 END_C_DECLS
 

@@ -4,6 +4,7 @@
 #include <ucs/datastruct/hash.h>
 #include <ucs/datastruct/idtable.h>
 #include <ucs/datastruct/mpool.h>
+#include <ucs/host/sys.h>
 #include <ucs/net/socket.h>
 #include <ucs/sys/copy.h>
 #include <ucs/sys/lock.h>
@@ -206,6 +207,16 @@ TEST(Checksum, ChangesWithEveryBitAndTheLength)
         data[bit / 8] = 0;
     }
     EXPECT_EQ(2 + 8 * data.size(), sums.size());
+}
+
+TEST(Numa, DistancesSkipTheNodesThatAreMissing)
+{
+    const char *row = "10 21 40 80 81\n";
+    EXPECT_EQ(21, ucs_numa_distance_in("0-1,8,254-255\n", row, 1));
+    EXPECT_EQ(40, ucs_numa_distance_in("0-1,8,254-255\n", row, 8));
+    EXPECT_EQ(81, ucs_numa_distance_in("0-1,8,254-255\n", row, 255));
+    EXPECT_EQ(0, ucs_numa_distance_in("0-1,8,254-255\n", row, 2));
+    EXPECT_EQ(0, ucs_numa_distance_in("0-1\n", "", 1));
 }
 
 TEST(Range, DoesNotWrapAround)
