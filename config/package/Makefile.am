@@ -1,5 +1,5 @@
 ## What other projects build against: headers, link-time names, the static library, and the
-## pkg-config and CMake files.
+## pkg-config, CMake and module files.
 
 API_VERSION = 1.22.0
 
@@ -7,9 +7,11 @@ pkgconfigdir   = $(libdir)/pkgconfig
 pkgconfig_DATA = ucx.pc ucx-ucs.pc ucx-uct.pc
 cmakedir       = $(libdir)/cmake/ucx
 cmake_DATA     = ucx-config.cmake ucx-config-version.cmake
+modulesdir     = $(datadir)/modulefiles
+modules_DATA   = modulefiles/laneway
 archivedir     = $(libdir)
 archive_DATA   = libucp.a
-CLEANFILES    += $(pkgconfig_DATA) $(cmake_DATA) $(archive_DATA) libucp-whole.o
+CLEANFILES    += $(pkgconfig_DATA) $(cmake_DATA) $(modules_DATA) $(archive_DATA) libucp-whole.o
 
 ucx_libs     = -lucp $(ucx_uct_libs)
 ucx_uct_libs = -luct $(ucx_ucs_libs)
@@ -18,7 +20,7 @@ ucx_ucs_libs = -lucs -lucm
 fill_template = sed -e 's|@name[@]|$(basename $@)|' -e 's|@prefix[@]|$(prefix)|' \
     -e 's|@libdir[@]|$(libdir)|' -e 's|@includedir[@]|$(includedir)|' \
     -e 's|@VERSION[@]|$(VERSION)|' -e 's|@API_VERSION[@]|$(API_VERSION)|' \
-    -e 's|@libs[@]|$($(subst -,_,$(basename $@))_libs)|' \
+    -e 's|@bindir[@]|$(bindir)|' -e 's|@libs[@]|$($(subst -,_,$(basename $@))_libs)|' \
     -e 's|@private_libs[@]|$(libucs_la_LIBADD) -pthread $(LIBS)|' \
     -e "s|@includedir_from_libdir[@]|$$(realpath -ms --relative-to='$(libdir)' '$(includedir)')|"
 
@@ -27,6 +29,9 @@ $(pkgconfig_DATA): config/package/ucx.pc.in Makefile
 
 $(cmake_DATA): %: config/package/%.in Makefile
 	$(AM_V_GEN)$(fill_template) $< >$@
+
+$(modules_DATA): packaging/modulefile.in Makefile
+	$(AM_V_GEN)$(MKDIR_P) $(@D) && $(fill_template) $< >$@
 
 ## The layers become one object with the internal names made local, so that they clash neither with
 ## the program's nor with the public ones of src/stock, whose objects go in beside it.
@@ -57,7 +62,7 @@ install-data-local:
 	done
 
 ## $(pkglibdir) is for LD_LIBRARY_PATH: it has the four libraries and nothing else. The .la files
-## go, since they would make every libtool consumer need libnuma's development files.
+## go, since they would tie every libtool consumer to this path.
 install-exec-hook:
 	$(MKDIR_P) "$(DESTDIR)$(pkglibdir)"
 	cd "$(DESTDIR)$(libdir)" && rm -f libuc[pstm].la && for name in ucs uct ucm; do \
@@ -80,4 +85,5 @@ dist-hook:
 	        tar -C $(distdir) --skip-old-files --no-same-owner -x; \
 	fi
 
+EXTRA_DIST += packaging/modulefile.in
 EXTRA_DIST += config/package/stock-headers config/package/ucx.pc.in $(cmake_DATA:%=config/package/%.in)
