@@ -12,6 +12,7 @@ library=$(realpath "$LANEWAY_PREFIX/lib")/libucp.so.0
 laneway_run=$LANEWAY_PREFIX/bin/laneway-run
 witness=$PWD/witness.so
 job_seconds=60
+before_launcher=() # a command that the launcher runs under
 
 gcc -O2 -D_GNU_SOURCE -shared -fPIC -o "$witness" "$clients/ucp_witness.c" || exit
 
@@ -43,7 +44,7 @@ launch() {
     conda-openshmem) launcher=("$LANEWAY_CONDA_OPENMPI/bin/oshrun" --oversubscribe) ;;
     conda-mpich) launcher=("$LANEWAY_CONDA_MPICH/bin/mpiexec") ;;
     esac
-    isolate -t "$job_seconds" "${launcher[@]}" -n "$ranks" "$@" 2>&1 | tee job.log
+    isolate -t "$job_seconds" "${before_launcher[@]}" "${launcher[@]}" -n "$ranks" "$@" 2>&1 | tee job.log
     return "${PIPESTATUS[0]}"
 }
 
@@ -72,6 +73,10 @@ job() {
     shift 4
     if [[ $ranks -gt $(nproc) ]]; then
         settings+=(WITNESS_YIELD=y OMPI_MCA_mpi_yield_when_idle=0)
+    fi
+    # Otherwise MPICH keeps traffic within a host away from UCX.
+    if [[ $runtime == *mpich && $* != *MPIR_CVAR_NUM_CLIQUES=* ]]; then
+        settings+=(MPIR_CVAR_NOLOCAL=1)
     fi
     while [[ $1 == *=* ]]; do
         settings+=("$1")
