@@ -79,3 +79,14 @@ include contrib/cuda-sim/Makefile.am
 include contrib/efa-sim/Makefile.am
 include test/gtest/Makefile.am
 include config/package/Makefile.am
+
+## g++ takes config.h.gch for the config.h that every file starts with, and gcc passes it over. The
+## unit tests then start with GoogleTest parsed already.
+if PRECOMPILED_HEADER
+config.h.gch: config.h
+	$(AM_V_at)printf '#include <%s>\n' gtest/gtest.h algorithm deque functional thread >precompiled.h
+	$(AM_V_CXX)rm -f $@ && $(CXXCOMPILE) -xc++-header precompiled.h -o $@.new && mv $@.new $@
+
+$(libtestcommon_a_OBJECTS) $(foreach name,$(GTEST_BINARIES),$($(name)_OBJECTS)): config.h.gch
+endif
+CLEANFILES += config.h.gch precompiled.h

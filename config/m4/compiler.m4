@@ -15,6 +15,9 @@ AC_ARG_ENABLE([werror],
     [AS_HELP_STRING([--enable-werror], [treat compiler warnings as errors])],
     [], [enable_werror=no])
 
+AC_ARG_ENABLE([precompiled-header],
+    [AS_HELP_STRING([--enable-precompiled-header], [build the unit tests faster; needs g++])])
+
 AS_IF([test "$enable_debug" = yes || test "$enable_coverage" = yes], [: ${CFLAGS="-O0 -g"}],
       [test "$enable_sanitizer" != no], [: ${CFLAGS="-O1 -g"}],
       [: ${CFLAGS="-O2 -g"}])
@@ -39,6 +42,9 @@ AS_IF([test "$enable_coverage" = yes],
       [INSTRUMENT_FLAGS="$INSTRUMENT_FLAGS --coverage -fprofile-update=atomic"])
 AC_SUBST([INSTRUMENT_FLAGS])
 AM_CONDITIONAL([INSTRUMENTED], [test -n "$INSTRUMENT_FLAGS"])
+
+AS_IF([$CXX --version 2>&1 | grep -q clang], [enable_precompiled_header=no])
+AM_CONDITIONAL([PRECOMPILED_HEADER], [test "$enable_precompiled_header" = yes])
 ])
 
 # Values for build_info.h. They stay out of config.h so that a new revision rebuilds little.

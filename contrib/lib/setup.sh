@@ -6,7 +6,7 @@
 export LANEWAY_WORK
 
 # shellcheck disable=SC2034 # for the scripts that source this file
-build_packages=(gcc g++ make autoconf automake libtool libc6-dev libnuma-dev libibverbs-dev iproute2)
+build_packages=(gcc g++ make autoconf automake libtool libc6-dev libibverbs-dev iproute2)
 
 say() {
     echo "== $*"
@@ -67,8 +67,8 @@ configure_in() {
     fi
     read -ra extra <<<"${LANEWAY_CONFIGURE-}"
     rm -rf "$folder"
-    quietly "$folder/configure.log" env -C "$folder" "$LANEWAY_SOURCE/configure" "$@" \
-        "${extra[@]}" && echo "$wanted" >"$folder/options"
+    quietly "$folder/configure.log" env -C "$folder" "$LANEWAY_SOURCE/configure" \
+        --enable-precompiled-header "$@" "${extra[@]}" && echo "$wanted" >"$folder/options"
 }
 
 # make_in FOLDER TARGET...
