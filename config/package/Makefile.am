@@ -65,7 +65,7 @@ install-data-local:
 ## go, since they would tie every libtool consumer to this path.
 install-exec-hook:
 	$(MKDIR_P) "$(DESTDIR)$(pkglibdir)"
-	cd "$(DESTDIR)$(libdir)" && rm -f libuc[pstm].la && for name in ucs uct ucm; do \
+	cd "$(DESTDIR)$(libdir)" && rm -f $(notdir $(lib_LTLIBRARIES)) && for name in ucs uct ucm; do \
 	    ln -sf libucp.a lib$$name.a || exit; \
 	done
 	cd "$(DESTDIR)$(pkglibdir)" && ln -sf ../libuc[pstm].so.0 .
@@ -75,7 +75,7 @@ uninstall-local:
 	    rm -f "$(DESTDIR)$(includedir)/$$header"; \
 	done
 	rm -f "$(DESTDIR)$(libdir)"/libuc[stm].a "$(DESTDIR)$(libdir)"/libuc[pstm].so* \
-	    "$(DESTDIR)$(pkglibdir)"/libuc[pstm].so.0
+	    "$(DESTDIR)$(libdir)"/liblaneway-*.so "$(DESTDIR)$(pkglibdir)"/libuc[pstm].so.0
 
 ## In a git checkout the tarball holds every tracked file, whether or not a fragment names it.
 dist-hook:
