@@ -14,7 +14,8 @@ import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from rows import ROWS, SETTINGS, Row
+import programs
+from rows import MPI_PROGRAMS, ROWS, SETTINGS, Row
 
 HERE = Path(__file__).resolve().parent
 NEAR_FLOOR = 1.1  # a row this close to its floor has met its target, whatever the peers do
@@ -22,7 +23,7 @@ MOVED = 2  # a line's time changes by this factor only if the host has moved the
 TRIES = 6  # runs of each contender in a round, on average; the last ones count wherever they ran
 NOISE = 1.15  # a size may cost this much more than the next larger one
 PML_UCX = "--mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any"
-HPCC_INPUT = "HPLinpack input HPL.out 8 1 1500 1 64 0 1 1 2 16.0 1 2 1 4 1 2 1 1 1 1 1 1 2 64 0 0 1 8 # 0 256 0 64"
+CROWD = 48
 
 Command = tuple[list[str], dict[str, str]]
 Run = tuple[str, Command, Row]  # a contender's name, its command, and the case and size that it runs
@@ -62,46 +63,49 @@ class Bench:
             libraries["ucx-1.22"] = str(self.conda / "lib")
         if not self.conda or row.group in ("shm", "err", "tcp"):
             libraries["ucx-system"] = ""
-        return {peer: (program, SETTINGS[row.group] | {"LD_LIBRARY_PATH": folder})
-                for peer, folder in libraries.items()}
+        contenders = {peer: (program, SETTINGS[row.group] | {"LD_LIBRARY_PATH": folder})
+                      for peer, folder in libraries.items()}
+        if row.group == "batch":  # with it, stock UCX would give up its shared memory
+            contenders["ours"][1]["BENCH_PEER_ERRORS"] = "1"
+        return contenders
 
     def mpi_contenders(self, row: Row) -> dict[str, Command]:
-        """Open MPI on stock UCX and on its own shared memory; ours runs under the newest one."""
+        """Open MPI on stock UCX and on its own transport; ours runs under the newest one that can."""
+        source = MPI_PROGRAMS[row.group]
+        ranks = {"crowd": CROWD, "whole": row.size}.get(row.group, 2)
+        is_crowded = ranks > len(os.sched_getaffinity(0))
+        launch = f"--allow-run-as-root --use-hwthread-cpus -n {ranks}"
+        launch += " --bind-to none" if source or is_crowded else " --bind-to hwthread"
+        launch += " --oversubscribe --mca mpi_yield_when_idle 1" if is_crowded or row.group == "crowd" else ""
+        ucx = PML_UCX + (" --mca osc ucx" if row.case == "fence" else "")
         ours = self.lib / "libucp.so.0"
-        preload = f"{PML_UCX} -x LD_PRELOAD={ours} -x BENCH_LIBRARY={ours}"
 
-        def job(launcher: str, options: str, *program: str) -> Command:
-            binding = "none" if row.group == "mpi" else "hwthread"
-            return [launcher, "--allow-run-as-root", "--use-hwthread-cpus", "-n", "2", "--bind-to", binding,
-                    *options.split(), *program], {}
+        def job(launcher: str, options: str, program: list[str], library: Path | None = None) -> Command:
+            preload = ["-x", f"LD_PRELOAD={library}", "-x", f"BENCH_LIBRARY={library}"] if library else []
+            return [launcher, *launch.split(), *options.split(), *preload, *program], SETTINGS[row.group]
+
+        def own(shared_memory: str) -> str:
+            btl = "tcp,self --mca btl_tcp_if_include lo" if row.group == "net" else f"{shared_memory},self"
+            return f"--mca pml ob1 --mca osc ^ucx --mca btl {btl}"
 
         launcher = "mpirun.openmpi"
-        if row.group != "mpi":
-            size = str(row.size)
-            program = ["hpcc"] if row.group == "hpcc" else ["NPopenmpi", "-l", size, "-u", size, "-p", "0"]
-            return {"ours": job(launcher, preload, *program), "ompi4-ucx": job(launcher, PML_UCX, *program)}
-        pair = self.build("mpicc.openmpi", "mpi_pair.c", "mpi_system")
-        found = {"ompi4-ucx": job(launcher, PML_UCX, pair),
-                 "ompi4-sm": job(launcher, "--mca pml ob1 --mca btl vader,self", pair)}
-        if self.conda:
+        if source:
+            program = [self.build("mpicc.openmpi", f"{source}.c", f"{source}_system", "-O3")]
+        else:
+            program = programs.prepare(row, ranks, self.work)
+        found = {"ompi4-ucx": job(launcher, ucx, program)}
+        if row.group not in ("hpcc", "netpipe"):
+            found["ompi4-own"] = job(launcher, own("vader"), program)
+        if self.conda and source:
             launcher = f"{self.conda}/bin/mpirun"
-            pair = self.build(f"{self.conda}/bin/mpicc", "mpi_pair.c", "mpi_conda")
-            found |= {"ompi5-ucx": job(launcher, PML_UCX, pair),
-                      "ompi5-sm": job(launcher, "--mca pml ob1 --mca btl sm,self", pair)}
-        return {"ours": job(launcher, preload, pair)} | found
+            program = [self.build(f"{self.conda}/bin/mpicc", f"{source}.c", f"{source}_conda", "-O3")]
+            found |= {"ompi5-ucx": job(launcher, ucx, program), "ompi5-own": job(launcher, own("sm"), program)}
+        elif self.conda and row.group == "whole":
+            found["ompi4-ucx-1.22"] = job(launcher, ucx, program, self.conda / "lib" / "libucp.so.0")
+        return {"ours": job(launcher, ucx, program, ours)} | found
 
     def read_cost(self, row: Row, output: str) -> float:
-        """Lower is better, so a rate is turned into the nanoseconds of 10^9 units."""
-        if row.group == "netpipe":
-            _, megabits, _ = (self.work / "np.out").read_text().split()
-            return row.size * 8e9 / (float(megabits) * 2**20)
-        if row.group == "hpcc":
-            results = self.work / "hpccoutf.txt"
-            figures = dict(re.findall(r"^(\w+)=(.*)$", results.read_text(), re.MULTILINE))
-            results.unlink()
-            value = float(figures[row.case]) if figures["Success"] == "1" else float("nan")
-            return value * 1e3 if row.case.endswith("usec") else 1e3 / value
-        return float(output.split()[-1])
+        return programs.read_cost(row, output, self.work) if row.is_packaged else float(output.split()[-1])
 
     def placement(self) -> float:
         """The time that a cache line takes between the two CPUs just now."""
@@ -110,8 +114,8 @@ class Bench:
 
     def measure(self, row: Row, command: Command) -> Sample:
         argv, environment = command
-        arguments = [] if row.group in ("hpcc", "netpipe") else [row.case, str(row.size)]
-        if row.group != "crowded":
+        arguments = [] if row.is_packaged else [row.case, str(row.size)]
+        if row.group != "crowded" and row.case != "tag_threads":
             (self.work / "page").write_bytes(bytes(4096))
             environment = environment | {"BENCH_PAGE": str(self.work / "page")}
         before = self.placement()
@@ -129,7 +133,8 @@ class Bench:
         by_placement: dict[float, dict[str, float | None]] = {}
         costs: dict[str, float | None] = {}
         failed: dict[str, float | None] = {}
-        for tries_left in range((1 if row.most_rounds == 1 else TRIES) * len(runs), 0, -1):
+        is_placed = row.most_rounds > 1 and row.group not in ("crowd", "whole")
+        for tries_left in range((TRIES if is_placed else 1) * len(runs), 0, -1):
             name, command, task = next(run for run in runs if run[0] not in costs | failed)
             sample = self.measure(task, command)
             if sample.cost is None and name != "ours":  # stock UCX sometimes hangs at exit
@@ -149,8 +154,7 @@ class Bench:
 
     def time_row(self, row: Row) -> Times:
         """Each contender's costs, one per round. One that fails twice running is left out."""
-        is_mpi = row.group in ("mpi", "hpcc", "netpipe")
-        found = self.mpi_contenders(row) if is_mpi else self.ucp_contenders(row)
+        found = self.mpi_contenders(row) if row.group in MPI_PROGRAMS else self.ucp_contenders(row)
         runs = [(name, command, row) for name, command in found.items()]
         if row.against:
             runs[1:] = [(f"ours-at-{row.against}", found["ours"], replace(row, size=row.against))]
@@ -229,10 +233,14 @@ def main() -> int:
         parser.error(f"give at least one round, and rows of these groups: {' '.join(SETTINGS)}")
 
     with tempfile.TemporaryDirectory() as work:
-        (Path(work) / "hpccinf.txt").write_text(HPCC_INPUT.replace(" ", "\n") + "\n")
         bench = Bench(args.lib.resolve(), args.conda and args.conda.resolve(), args.rounds, Path(work))
         results = {row: report(row, bench.time_row(row)) for row in rows}
     plot({row: gain for row, (gain, _) in results.items()}, args.plot)
+    for groups in (("app", "crowd", "net"), ("shm", "err", "tcp", "mpi")):
+        gains = [gain for row, (gain, _) in results.items() if row.group in groups and row.case != "serial"]
+        if len(gains) > 1 and all(gains):
+            print(f"{len(gains)} rows of {', '.join(groups)}: geometric mean "
+                  f"{statistics.geometric_mean(gains):.2f}x, worst {min(gains):.2f}x")
     met = sum(is_met for _, is_met in results.values())
     print(f"{met} of {len(rows)} targets met")
     return met < len(rows)

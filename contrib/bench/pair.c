@@ -3,6 +3,7 @@
 #include "placement.h"
 #include "session.h"
 
+#include <pthread.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
 
@@ -11,7 +12,10 @@ enum {
     ACK_TAG       = 2,
     IDLE_TAG      = 1 << 20,
     IDLE_RECEIVES = 1000,
-    IOV_PIECES    = 4
+    IOV_PIECES    = 4,
+    BATCH_BLOCKS  = 4096,
+    BATCH_GAP     = 512, /* so that no two blocks can be moved as one */
+    THREAD_WINDOW = 8
 };
 
 static int rank, oob;
@@ -25,6 +29,8 @@ static ucp_rkey_h rkey;
 static ucp_request_param_t typed;
 static void *send_buffer, *recv_buffer;
 static size_t count;
+static char *blocks;
+static ucp_request_param_t batched;
 
 /* Trades one blob with the peer out of band, progressing the worker meanwhile. */
 static void *trade(const void *mine, size_t length)
@@ -218,6 +224,113 @@ static void fadd(void)
     REQUIRE(before == round_no++);
 }
 
+static size_t block_offset(size_t index)
+{
+    return index * (size + BATCH_GAP);
+}
+
+/* As NIXL moves a list of descriptors: it keeps only the last request, and then flushes. */
+static void batch(bool is_put)
+{
+    void *last = NULL;
+
+    for (size_t i = 0; i < BATCH_BLOCKS; i++) {
+        char *local     = blocks + block_offset(i);
+        uint64_t remote = remote_address + block_offset(i);
+        void *request   = is_put ? ucp_put_nbx(ep, local, size, remote, rkey, &batched)
+                                 : ucp_get_nbx(ep, local, size, remote, rkey, &batched);
+        REQUIRE(!UCS_PTR_IS_ERR(request));
+        if (request != NULL && last != NULL) {
+            ucp_request_free(last);
+        }
+        last = request != NULL ? request : last;
+    }
+    finish(worker, ucp_ep_flush_nbx(ep, &plain));
+    finish(worker, last);
+}
+
+static void put_batch(void)
+{
+    stamp(blocks + block_offset(round_no % BATCH_BLOCKS), size, round_no + 1);
+    round_no++;
+    batch(true);
+}
+
+static void get_batch(void)
+{
+    batch(false);
+}
+
+/* Every block must be at the peer as it is here. */
+static void check_batch(void)
+{
+    size_t length = block_offset(BATCH_BLOCKS);
+    char *before  = memcpy(new_buffer(length), blocks, length);
+
+    for (size_t i = 0; i < BATCH_BLOCKS; i++) {
+        memset(blocks + block_offset(i), 1, size);
+    }
+    get_batch();
+    REQUIRE(memcmp(before, blocks, length) == 0);
+}
+
+/* The two threads of rank 0 receive on one worker, each on a CPU of its own. */
+static atomic_ulong started_round, finished_round;
+
+static void receive_window(ucp_tag_t tag, char *buffer)
+{
+    void *requests[THREAD_WINDOW];
+
+    for (int i = 0; i < THREAD_WINDOW; i++) {
+        requests[i] = ucp_tag_recv_nbx(worker, buffer, size, tag, UINT64_MAX, &plain);
+    }
+    for (int i = 0; i < THREAD_WINDOW; i++) {
+        finish(worker, requests[i]);
+    }
+    check_stamp(buffer, size, started_round);
+}
+
+static void *run_second_thread(void *buffer)
+{
+    pin(1);
+    for (;;) {
+        while (finished_round == started_round) {
+            sched_yield();
+        }
+        receive_window(DATA_TAG + 2, buffer);
+        finished_round++;
+    }
+    return NULL;
+}
+
+static void start_second_thread(void)
+{
+    pthread_t thread;
+
+    is_crowded = true;
+    REQUIRE(rank == 1 || pthread_create(&thread, NULL, run_second_thread, new_buffer(size)) == 0);
+}
+
+static void tag_threads(void)
+{
+    void *requests[2 * THREAD_WINDOW];
+
+    stamp(src, size, ++started_round);
+    if (rank == 0) {
+        receive_window(DATA_TAG, dst);
+        while (finished_round != started_round) {
+            sched_yield();
+        }
+        return;
+    }
+    for (int i = 0; i < 2 * THREAD_WINDOW; i++) {
+        requests[i] = ucp_tag_send_nbx(ep, src, size, DATA_TAG + i % 2 * 2, &plain);
+    }
+    for (int i = 0; i < 2 * THREAD_WINDOW; i++) {
+        finish(worker, requests[i]);
+    }
+}
+
 static void startup(void)
 {
     open_pair();
@@ -298,13 +411,13 @@ static void post_idle_receives(void)
 }
 
 /* Exposes a window on each side: the caller's heap, or memory that the library allocates. */
-static void expose(void *heap)
+static ucp_mem_h expose(void *heap, size_t window_length)
 {
     ucp_mem_map_params_t params = {.field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS |
                                                  UCP_MEM_MAP_PARAM_FIELD_LENGTH |
                                                  UCP_MEM_MAP_PARAM_FIELD_FLAGS,
                                    .address = heap,
-                                   .length  = size,
+                                   .length  = window_length,
                                    .flags   = heap ? 0 : UCP_MEM_MAP_ALLOCATE};
     ucp_mem_attr_t attr         = {.field_mask = UCP_MEM_ATTR_FIELD_ADDRESS};
     ucp_mem_h memh;
@@ -317,15 +430,24 @@ static void expose(void *heap)
     REQUIRE(ucp_rkey_pack(context, memh, &packed, &length) == UCS_OK);
     REQUIRE(ucp_ep_rkey_unpack(ep, trade(packed, length), &rkey) == UCS_OK);
     remote_address = *(uint64_t *)trade(&attr.address, 8);
+    return memh;
 }
 
 static void expose_heap(void)
 {
-    expose(new_buffer(size));
+    expose(new_buffer(size), size);
 }
 static void expose_allocated(void)
 {
-    expose(NULL);
+    expose(NULL, size);
+}
+
+static void expose_blocks(void)
+{
+    blocks  = new_buffer(block_offset(BATCH_BLOCKS));
+    batched = (ucp_request_param_t){.op_attr_mask =
+                                        UCP_OP_ATTR_FIELD_MEMH | UCP_OP_ATTR_FLAG_MULTI_SEND,
+                                    .memh = expose(blocks, block_offset(BATCH_BLOCKS))};
 }
 
 int main(int argc, char **argv)
@@ -350,6 +472,9 @@ int main(int argc, char **argv)
                  {"get_alloc", expose_allocated, get, 1, 1},
                  {"fadd_heap", expose_heap, fadd, 1, 1},
                  {"fadd_alloc", expose_allocated, fadd, 1, 1},
+                 {"put_batch", expose_blocks, put_batch, BATCH_BLOCKS, 1},
+                 {"get_batch", expose_blocks, get_batch, BATCH_BLOCKS, 1},
+                 {"tag_threads", start_second_thread, tag_threads, 2 * THREAD_WINDOW, 0},
                  {"startup", NULL, startup, 1, 0}};
     int pair[2], which = 0, status;
 
@@ -383,7 +508,7 @@ int main(int argc, char **argv)
         }
         trade("", 1);
         int active = rank == 0 || !cases[which].one_sided;
-        long mine  = active ? steps_for(median_ns(step, size > 65536 ? 1 : 10, 1)) : 0;
+        long mine  = active ? steps_for(median_ns(step, size > 65536 || blocks != NULL ? 1 : 10, 1)) : 0;
         long other = *(long *)trade(&mine, sizeof(mine));
         report_placement(rank);
         if (active) {
@@ -393,7 +518,9 @@ int main(int argc, char **argv)
             get();
             check_stamp(dst, size, round_no);
         }
-        if (cases[which].one_sided ? rank == 0 : rank == 1) {
+        if (blocks != NULL && rank == 0) {
+            check_batch();
+        } else if (rank == (cases[which].one_sided || step == tag_threads ? 0 : 1)) {
             check_body(dst, size);
         }
         trade("", 1);

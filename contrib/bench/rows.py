@@ -6,6 +6,11 @@ KIB, MIB = 1 << 10, 1 << 20
 LEVEL = 0.95  # no slower, within the noise
 
 SETTINGS: dict[str, dict[str, str]] = {
+    "app": {},
+    "crowd": {},
+    "net": {"UCX_TLS": "tcp,self"},
+    "batch": {},
+    "whole": {},
     "shm": {},
     "err": {"BENCH_PEER_ERRORS": "1"},
     "tcp": {"UCX_TLS": "tcp"},
@@ -19,6 +24,10 @@ SETTINGS: dict[str, dict[str, str]] = {
     "hpcc": {},
     "netpipe": {},
 }
+
+# The groups that run under MPI, with the source of each one's program; empty for Debian's programs.
+MPI_PROGRAMS = {"app": "application", "crowd": "application", "net": "application", "mpi": "mpi_pair",
+                "whole": "", "hpcc": "", "netpipe": ""}
 
 
 @dataclass(frozen=True)
@@ -37,6 +46,10 @@ class Row:
     def name(self) -> str:
         return f"{self.group}:{self.case}:{self.size}:"
 
+    @property
+    def is_packaged(self) -> bool:
+        return MPI_PROGRAMS.get(self.group) == ""
+
 
 def sweep(group: str, *switches: int) -> list[Row]:
     """Powers of two, and the sizes on both sides of each change of protocol."""
@@ -46,6 +59,23 @@ def sweep(group: str, *switches: int) -> list[Row]:
 
 
 ROWS = [
+    Row("app", "halo", 512, None, 1.3),
+    Row("app", "halo", 16 * KIB, None, 1.3),
+    Row("app", "halo", 256 * KIB, None, 1.3),
+    Row("app", "cold", 64 * KIB, None, 1.2),
+    Row("app", "cold", MIB, None, 1.2),
+    Row("app", "mixed", 128 * KIB, None, 1.3),
+    Row("app", "strided", 256 * KIB, None, 1.2),
+    Row("app", "allreduce", 8, None, 1.2),
+    Row("app", "allreduce", MIB, None, 1.2),
+    Row("app", "alltoall", 32 * KIB, None, 1.3),
+    Row("app", "fence", 4 * KIB, None, 1.2),
+    Row("crowd", "halo", 4 * KIB, None, 1.3),
+    Row("crowd", "alltoall", 8 * KIB, None, 1.3),
+    Row("crowd", "alltoall", 64 * KIB, None, 1.3),
+    Row("net", "halo", 4 * KIB, None, 1.5),
+    Row("net", "mixed", 128 * KIB, None, 1.3),
+    Row("net", "alltoall", MIB, None, 1.2),
     Row("shm", "tag_lat", 8, "line_lat", 1.4),
     Row("shm", "tag_lat", 256, None, 1.25),
     Row("shm", "tag_lat", 4 * KIB, None, 1.2),
@@ -72,8 +102,8 @@ ROWS = [
     Row("err", "tag_bw", MIB, "cma_both", 2.5),
     Row("tcp", "tag_lat", 8, "tcp_lat", 1.3),
     Row("tcp", "tag_lat", 64 * KIB, "tcp_lat", 2),
-    Row("tcp", "tag_bw", 8, None, 5),
-    Row("tcp", "tag_bw", 4 * KIB, None, 2),
+    Row("tcp", "tag_bw", 8, None, 1.5),
+    Row("tcp", "tag_bw", 4 * KIB, None, 1.3),
     Row("tcp", "tag_bw", MIB, "tcp_bw", 1.2),
     Row("tcp", "startup", 8, None, 5),
     Row("mpi", "lat", 8, None, 1.2),
@@ -89,6 +119,8 @@ ROWS += [Row("use", "tag_bw", size, target=LEVEL) for size in (KIB, 16 * KIB)]
 ROWS += [Row("use", "tag_swap", size, target=LEVEL) for size in (8, 4 * KIB, 16 * KIB, 64 * KIB, MIB)]
 ROWS += [Row("mpi", "serial", size, target=LEVEL) for size in (4 * KIB, 16 * KIB, 64 * KIB, 192 * KIB)]
 ROWS += [Row("multi", case, 8, target=LEVEL) for case in ("tag_lat", "tag_bw")]
+ROWS += [Row("multi", "tag_threads", MIB, target=1.3)]
+ROWS += [Row("batch", case, size, target=1.3) for case in ("put_batch", "get_batch") for size in (512, 32 * KIB)]
 ROWS += [Row("crowded", "tag_lat", size, target=LEVEL) for size in (8, 64 * KIB, MIB)]
 ROWS += sweep("sweep", 49, 512, 3 * KIB, 8 * KIB + 113, 9 * KIB, 32 * KIB, 256 * KIB)
 ROWS += sweep("tcpsweep", 16 * KIB + 1, 256 * KIB)
@@ -107,3 +139,6 @@ ROWS += [
     Row("hpcc", "MPIRandomAccess_GUPs", 0),
 ]
 ROWS += [Row("netpipe", "lat", size, most_rounds=3) for size in (8, 4 * KIB, 64 * KIB, MIB)]
+# A whole program's size is its number of ranks.
+ROWS += [Row("whole", case, ranks, most_rounds=3) for case in ("MPIFFT_Gflops", "PTRANS_GBs", "lammps")
+         for ranks in (2, 16)]
