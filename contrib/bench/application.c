@@ -160,9 +160,9 @@ int main(int argc, char **argv)
     static const struct {
         const char *name;
         void (*step)(void);
-    } cases[] = {{"halo", halo},           {"cold", cold},         {"mixed", mixed},
-                 {"strided", strided},     {"allreduce", allreduce}, {"alltoall", alltoall},
-                 {"fence", fence}};
+    } cases[]    = {{"halo", halo},       {"cold", cold},           {"mixed", mixed},
+                    {"strided", strided}, {"allreduce", allreduce}, {"alltoall", alltoall},
+                    {"fence", fence}};
     size_t which = 0;
 
     REQUIRE(argc == 3);

@@ -444,10 +444,10 @@ static void expose_allocated(void)
 
 static void expose_blocks(void)
 {
-    blocks  = new_buffer(block_offset(BATCH_BLOCKS));
-    batched = (ucp_request_param_t){.op_attr_mask =
-                                        UCP_OP_ATTR_FIELD_MEMH | UCP_OP_ATTR_FLAG_MULTI_SEND,
-                                    .memh = expose(blocks, block_offset(BATCH_BLOCKS))};
+    blocks = new_buffer(block_offset(BATCH_BLOCKS));
+    batched =
+        (ucp_request_param_t){.op_attr_mask = UCP_OP_ATTR_FIELD_MEMH | UCP_OP_ATTR_FLAG_MULTI_SEND,
+                              .memh         = expose(blocks, block_offset(BATCH_BLOCKS))};
 }
 
 int main(int argc, char **argv)
@@ -508,7 +508,8 @@ int main(int argc, char **argv)
         }
         trade("", 1);
         int active = rank == 0 || !cases[which].one_sided;
-        long mine  = active ? steps_for(median_ns(step, size > 65536 || blocks != NULL ? 1 : 10, 1)) : 0;
+        long mine =
+            active ? steps_for(median_ns(step, size > 65536 || blocks != NULL ? 1 : 10, 1)) : 0;
         long other = *(long *)trade(&mine, sizeof(mine));
         report_placement(rank);
         if (active) {

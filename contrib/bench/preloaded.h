@@ -6,7 +6,8 @@
 #include <dlfcn.h>
 #include <link.h>
 
-/* A failed preload only warns, so see whether the libucp that BENCH_LIBRARY names is really there. */
+/* A failed preload only warns, so see whether the libucp that BENCH_LIBRARY names is really there.
+ */
 static inline void require_preloaded_library(void)
 {
     const char *path = getenv("BENCH_LIBRARY");

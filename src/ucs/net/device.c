@@ -93,15 +93,37 @@ bool ucs_device_is_down(int socket, const char *name)
     return !(request.ifr_flags & IFF_UP) || !(request.ifr_flags & IFF_RUNNING);
 }
 
+static bool ucs_device_ask_driver(int socket, const char *name, void *command)
+{
+    struct ifreq request = {0};
+
+    snprintf(request.ifr_name, sizeof(request.ifr_name), "%s", name);
+    request.ifr_data = command;
+    return ioctl(socket, SIOCETHTOOL, &request) == 0;
+}
+
+/* A virtual device makes its speed up. */
+unsigned ucs_device_megabits(const char *name)
+{
+    struct ethtool_cmd settings = {.cmd = ETHTOOL_GSET};
+    int fd                      = ucs_socket_open(AF_INET, SOCK_DGRAM);
+    uint32_t speed              = 0;
+
+    if (fd >= 0) {
+        if (!ucs_device_is_virtual(fd, name) && ucs_device_ask_driver(fd, name, &settings)) {
+            speed = (uint32_t)settings.speed_hi << 16 | settings.speed;
+        }
+        ucs_socket_close(fd);
+    }
+    return speed == (uint32_t)SPEED_UNKNOWN || speed == UINT16_MAX ? 0 : speed;
+}
+
 bool ucs_device_is_virtual(int socket, const char *name)
 {
     static const char *const drivers[] = {"veth", "netkit", "bridge", "tun", "dummy"};
     struct ethtool_drvinfo info        = {.cmd = ETHTOOL_GDRVINFO};
-    struct ifreq request               = {0};
 
-    snprintf(request.ifr_name, sizeof(request.ifr_name), "%s", name);
-    request.ifr_data = (char *)&info;
-    if (ioctl(socket, SIOCETHTOOL, &request) != 0) {
+    if (!ucs_device_ask_driver(socket, name, &info)) {
         return false;
     }
     for (size_t i = 0; i < ucs_array_size(drivers); i++) {

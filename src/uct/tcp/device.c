@@ -14,6 +14,8 @@
 /* Each costs every worker a descriptor, and room in its address. */
 #define UCT_TCP_MAX_ADDRESSES 16
 
+#define UCT_TCP_USUAL_MEGABITS 25000 /* of a device that does not say, as in a cloud */
+
 UCS_OPTIONS_DEFINE(uct_tcp, UCT_TCP_OPTIONS);
 
 typedef struct {
@@ -200,12 +202,14 @@ static ucs_status_t uct_tcp_domain_open(const uct_tcp_survey_t *survey,
     snprintf(domain->resource.device, sizeof(domain->resource.device), "%s", entry->ifa_name);
     snprintf(domain->device.name, sizeof(domain->device.name), "%s", entry->ifa_name);
     domain->device.index = (entry->ifa_flags & IFF_LOOPBACK) ? 0 : if_nametoindex(entry->ifa_name);
-    domain->device.address = candidate->address;
-    domain->config         = survey->config;
-    domain->family_rank    = candidate->family_rank;
-    domain->net_namespace  = ucs_namespace_id(UCS_NAMESPACE_NET);
-    domain->host_ips       = memcpy(domain + 1, survey->ips, ips_size);
-    domain->num_host_ips   = survey->num_ips;
+    domain->device.address  = candidate->address;
+    domain->config          = survey->config;
+    domain->family_rank     = candidate->family_rank;
+    domain->net_namespace   = ucs_namespace_id(UCS_NAMESPACE_NET);
+    domain->host_ips        = memcpy(domain + 1, survey->ips, ips_size);
+    domain->num_host_ips    = survey->num_ips;
+    unsigned megabits       = domain->device.index == 0 ? 0 : ucs_device_megabits(entry->ifa_name);
+    domain->device.megabits = megabits != 0 ? megabits : UCT_TCP_USUAL_MEGABITS;
     if (entry->ifa_netmask != NULL) {
         ucs_sockaddr_t mask = uct_tcp_sockaddr(entry->ifa_netmask);
         for (const uint8_t *bytes = ucs_sockaddr_ip(&mask, &length); length-- > 0;) {

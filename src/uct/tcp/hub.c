@@ -173,8 +173,14 @@ static unsigned uct_tcp_progress(uct_poller_t *poller)
     unsigned count     = 0;
 
     hub->round++;
+    if (hub->more_at != 0) {
+        uct_tcp_tx_note_return(hub);
+    }
     if (!ucs_list_is_empty(&hub->waiting)) {
         count += uct_tcp_serve_waiting(hub);
+    }
+    if (!ucs_list_is_empty(&hub->owing_acks)) {
+        uct_tcp_send_acks(hub);
     }
     if (uct_tcp_may_skip_epoll(hub)) {
         count += uct_tcp_lane_read(hub, hub->hot);
@@ -241,8 +247,13 @@ static unsigned uct_tcp_hub_check(uct_tcp_hub_t *hub, ucs_time_t now)
 static unsigned uct_tcp_tick(uct_poller_t *poller, ucs_time_t now)
 {
     uct_tcp_hub_t *hub = (uct_tcp_hub_t *)poller;
-    unsigned count     = uct_tcp_poll_events(hub);
+    unsigned count     = 0;
 
+    /* The caller may be a rare one, and should get the rest of a burst in this call too. */
+    for (int pass = 0; pass == 0 || (pass == 1 && !ucs_list_is_empty(&hub->owing_acks)); pass++) {
+        uct_tcp_send_acks(hub);
+        count += uct_tcp_poll_events(hub);
+    }
     if (now >= hub->next_check) {
         count += uct_tcp_hub_check(hub, now);
     }
@@ -268,6 +279,7 @@ static ucs_status_t uct_tcp_arm(uct_poller_t *poller, ucs_time_t *deadline)
     struct epoll_event event;
 
     uct_poller_schedule(poller, 0); /* the next progress call asks epoll */
+    uct_tcp_send_acks(hub);
     if (!ucs_list_is_empty(&hub->waiting) || epoll_wait(hub->epoll_fd, &event, 1, 0) > 0) {
         return UCS_ERR_BUSY;
     }
@@ -317,6 +329,7 @@ ucs_status_t uct_tcp_hub_get(uct_worker_t *worker, const uct_tcp_config_t *confi
     hub->config     = *config;
     hub->generation = ucs_fork_generation();
     ucs_list_init(&hub->waiting);
+    ucs_list_init(&hub->owing_acks);
     ucs_list_init(&hub->flushing);
     ucs_list_init(&hub->lanes);
     ucs_list_init(&hub->strangers);

@@ -87,6 +87,7 @@ uct_tcp_lane_t *uct_tcp_lane_create(uct_tcp_iface_t *iface, const uct_lane_key_t
         lane->hub               = hub;
         ucs_list_init(&lane->waiting_link);
         ucs_list_init(&lane->flush.link);
+        ucs_list_init(&lane->rx.ack_link);
         ucs_list_add_tail(&hub->lanes, &lane->link);
         uct_worker_notice_pauses(hub->poller.worker, 1);
         uct_tcp_hub_stir(hub);
@@ -106,7 +107,7 @@ void uct_tcp_lane_write_to(uct_tcp_lane_t *lane, uct_tcp_socket_t *socket)
 {
     lane->state           = socket != NULL ? UCT_TCP_LANE_OPEN : UCT_TCP_LANE_WAITING;
     lane->out             = socket;
-    lane->tx.is_gathering = lane->tx.is_shut = false;
+    lane->tx.is_gathering = lane->tx.has_asked = lane->tx.is_shut = false;
     lane->silence.next_check = lane->silence.since = 0;
     lane->silence.tuning                           = 0;
     lane->silence.is_prolonged                     = false;
@@ -235,6 +236,7 @@ void uct_tcp_lane_free(uct_tcp_lane_t *lane)
     uct_tcp_lane_stop(lane);
     uct_tcp_tx_drop_backlog(lane);
     ucs_list_del(&lane->flush.link);
+    ucs_list_del(&lane->rx.ack_link);
     ucs_list_del(&lane->waiting_link);
     ucs_list_del(&lane->link);
     free(lane->tx.kept);

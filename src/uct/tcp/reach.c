@@ -7,6 +7,8 @@
 #include <errno.h>
 #include <string.h>
 
+#define UCT_TCP_SLOWNESSES 16
+
 ucs_sockaddr_t uct_tcp_peer_sockaddr(const uct_tcp_domain_t *domain, const uct_peer_t *peer)
 {
     const uct_tcp_address_t *address = peer->address;
@@ -65,19 +67,26 @@ unsigned uct_tcp_reachable(const uct_iface_t *base, const uct_peer_t *peer, cons
     return 0;
 }
 
+uint8_t uct_tcp_slowness(const uct_tcp_device_t *device)
+{
+    return (uint8_t)(__builtin_clz(device->megabits) / 2);
+}
+
+/* Both ends must rank a pair alike, or they would dial on different ones. */
 unsigned uct_tcp_distance(const uct_iface_t *base, const uct_peer_t *peer)
 {
-    const uct_tcp_domain_t *domain = (const uct_tcp_domain_t *)base->domain;
-    ucs_sockaddr_t remote          = uct_tcp_peer_sockaddr(domain, peer);
-
-    if (!uct_tcp_is_on_subnet(&domain->device, &remote)) {
-        return 8 + domain->family_rank;
-    }
-    if (ucs_sockaddr_is_loopback(&remote)) {
-        return 0;
-    }
+    const uct_tcp_domain_t *domain   = (const uct_tcp_domain_t *)base->domain;
+    const uct_tcp_address_t *address = peer->address;
+    ucs_sockaddr_t remote            = uct_tcp_peer_sockaddr(domain, peer);
+    unsigned slowness                = (unsigned)ucs_min(
+                       ucs_max(uct_tcp_slowness(&domain->device), address->slowness), UCT_TCP_SLOWNESSES - 1);
     /* Every link has the same link-local prefix, so a match there says little. */
-    return uct_tcp_is_link_local(&remote) ? 16 : 1 + domain->family_rank;
+    unsigned remoteness = !uct_tcp_is_on_subnet(&domain->device, &remote) ? 2
+                          : ucs_sockaddr_is_loopback(&remote)             ? 0
+                          : uct_tcp_is_link_local(&remote)                ? 3
+                                                                          : 1;
+
+    return (remoteness * UCT_TCP_SLOWNESSES + slowness) * UCT_DISTANCE_STEP + domain->family_rank;
 }
 
 /* Before Linux 5.7 this needs a privilege, without which the routing table decides. */

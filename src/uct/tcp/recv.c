@@ -156,12 +156,25 @@ bool uct_tcp_recv(uct_tcp_lane_t *lane)
             lane->rx.start_length = 0;
             uct_tcp_rx_parse(lane, memcpy(fresh - kept, lane->rx.start, kept), kept + length);
         }
-        if (lane->rx.acks_now && source->fd >= 0) {
-            ucs_socket_set(source->fd, IPPROTO_TCP, TCP_QUICKACK, UCT_TCP_ACK_ONCE);
-        } else if (lane->rx.left == 0 || rest > 0) {
-            /* Once a frame is whole, its receiver should hear of it before we read on. */
+        if (lane->rx.acks_now && ucs_list_is_empty(&lane->rx.ack_link)) {
+            ucs_list_add_tail(&lane->hub->owing_acks, &lane->rx.ack_link);
+        }
+        /* Once a frame is whole, its receiver should hear of it before we read on. */
+        if (lane->rx.left == 0 || rest > 0) {
             return true;
         }
     }
     return reads > 0;
+}
+
+/* This is left for the next call, by when a reply has often done it without a packet of its own. */
+void uct_tcp_send_acks(uct_tcp_hub_t *hub)
+{
+    ucs_list_for_each(uct_tcp_lane_t, lane, &hub->owing_acks, rx.ack_link) {
+        const uct_tcp_socket_t *source = uct_tcp_lane_source(lane);
+        if (source != NULL) {
+            ucs_socket_set(source->fd, IPPROTO_TCP, TCP_QUICKACK, UCT_TCP_ACK_ONCE);
+        }
+        ucs_list_del_init(&lane->rx.ack_link);
+    }
 }

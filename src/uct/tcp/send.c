@@ -1,5 +1,5 @@
-/* Writing frames. A send goes straight to the kernel, and only one with UCT_SEND_MORE is held for
- * the next. What the kernel has no room for waits in a backlog, and later sends are refused. */
+/* Writing frames. A send goes straight to the kernel, and only one with UCT_SEND_MORE may be held
+ * for the next. What the kernel has no room for waits in a backlog, and later sends are refused. */
 #include "tcp.h"
 
 #include <ucs/sys/copy.h>
@@ -12,6 +12,7 @@
 #define UCT_TCP_PACK_MAX   (32 * UCS_KIB)
 #define UCT_TCP_WRITE_AT   (256 * UCS_KIB) /* nothing is gained by holding more */
 #define UCT_TCP_FRAME_ROOM (sizeof(uct_tcp_frame_t) + UCT_MAX_HEADER)
+#define UCT_TCP_PAUSE      (100 * UCS_USEC)
 #define UCT_TCP_BURST      3
 #define UCT_TCP_BURST_MAX  (16 * UCS_KIB) /* a longer message pays for its own packet */
 
@@ -242,16 +243,36 @@ static void uct_tcp_tx_gather(uct_tcp_lane_t *lane, bool is_gathering)
 }
 
 /* Returns the frame's flags. The first that asks for an acknowledgment is never held itself. */
-static uint16_t uct_tcp_tx_count_burst(uct_tcp_lane_t *lane, const uct_message_t *message)
+static uint16_t uct_tcp_tx_count_burst(uct_tcp_lane_t *lane, bool is_small)
 {
-    if (lane->tx.burst_round != lane->hub->round || message->length > UCT_TCP_BURST_MAX ||
-        (message->flags & UCT_SEND_MORE) || !lane->hub->config.nodelay) {
-        lane->tx.burst_round = lane->hub->round;
-        lane->tx.burst       = 0;
+    if (lane->tx.burst_round != lane->hub->round) {
+        lane->tx.burst_round   = lane->hub->round;
+        lane->tx.expects_burst = lane->tx.burst > UCT_TCP_BURST;
+        lane->tx.burst         = 0;
+        lane->tx.has_asked     = false;
     }
-    lane->tx.burst += lane->tx.burst <= UCT_TCP_BURST;
-    uct_tcp_tx_gather(lane, lane->tx.burst > UCT_TCP_BURST);
-    return lane->tx.burst >= UCT_TCP_BURST ? UCT_TCP_FRAME_ACK_NOW : 0;
+    lane->tx.burst += is_small && lane->tx.burst <= UCT_TCP_BURST;
+    uct_tcp_tx_gather(lane, is_small && lane->tx.has_asked);
+    lane->tx.has_asked = is_small && (lane->tx.expects_burst || lane->tx.burst >= UCT_TCP_BURST);
+    return lane->tx.has_asked ? UCT_TCP_FRAME_ACK_NOW : 0;
+}
+
+void uct_tcp_tx_note_return(uct_tcp_hub_t *hub)
+{
+    hub->holds_more = !hub->has_paused && ucs_time_now() - hub->more_at < UCT_TCP_PAUSE;
+    hub->has_paused = false;
+    hub->more_at    = 0;
+}
+
+/* Open MPI marks every non-blocking send so, even one that it then leaves alone while it computes.
+ * So sends are held only for a caller that last time came straight back. */
+static bool uct_tcp_tx_holds_more(uct_tcp_hub_t *hub)
+{
+    ucs_time_t now = ucs_time_now();
+
+    hub->has_paused |= hub->more_at != 0 && now - hub->more_at >= UCT_TCP_PAUSE;
+    hub->more_at = now;
+    return hub->holds_more && !hub->has_paused;
 }
 
 static ucs_status_t uct_tcp_tx_refuse(uct_tcp_lane_t *lane)
@@ -286,13 +307,19 @@ ucs_status_t uct_tcp_send(uct_lane_t *base, const uct_message_t *message, uct_co
     if ((backlog = uct_tcp_tx_get_backlog(lane)) == NULL) {
         return UCS_ERR_NO_MEMORY;
     }
-    uct_tcp_backlog_add_frame(backlog, message, copied, uct_tcp_tx_count_burst(lane, message));
+    bool has_more = comp != NULL && (message->flags & UCT_SEND_MORE);
+    bool is_held  = has_more && uct_tcp_tx_holds_more(lane->hub);
+    bool is_small = !is_held && message->length <= UCT_TCP_BURST_MAX && lane->hub->config.nodelay;
+    uct_tcp_backlog_add_frame(backlog, message, copied, uct_tcp_tx_count_burst(lane, is_small));
     lane->tx.owed = lane->tx.written + backlog->bytes_queued;
     if (comp == NULL) {
         return uct_tcp_tx_write_or_keep(lane) ? UCS_OK : uct_tcp_tx_refuse(lane);
     }
-    if (!(message->flags & UCT_SEND_MORE) || backlog->bytes_queued >= UCT_TCP_WRITE_AT) {
+    if (!is_held || backlog->bytes_queued >= UCT_TCP_WRITE_AT) {
         uct_tcp_tx_write(lane);
+        if (has_more) {
+            lane->hub->more_at = ucs_time_now(); /* the kernel's time is no pause */
+        }
     }
     if (backlog->bytes_queued == 0 && backlog->num_sends == 0) {
         uct_tcp_tx_drop_backlog(lane);
@@ -334,7 +361,6 @@ unsigned uct_tcp_tx_progress(uct_tcp_lane_t *lane)
     unsigned count = 0;
 
     uct_tcp_tx_gather(lane, false);
-    lane->tx.burst = 0;
     uct_tcp_tx_write(lane);
     if (lane->tx.backlog != NULL) {
         count += uct_tcp_tx_complete(lane);

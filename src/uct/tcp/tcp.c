@@ -9,13 +9,17 @@
 #include <string.h>
 #include <sys/epoll.h>
 
+#define UCT_TCP_CPU_MEGABITS 16000 /* what one thread can feed a socket with */
+
 static ucs_status_t uct_tcp_iface_listen(uct_tcp_iface_t *iface)
 {
     const uct_tcp_domain_t *domain = uct_tcp_iface_domain(iface);
     uct_tcp_socket_t *listener     = &iface->listener;
     ucs_option_range_t ports       = domain->config.ports;
     ucs_sockaddr_t address         = iface->device.address;
-    uct_tcp_address_t packed = {.version = UCT_TCP_VERSION, .net_namespace = domain->net_namespace};
+    uct_tcp_address_t packed       = {.version       = UCT_TCP_VERSION,
+                                      .slowness      = uct_tcp_slowness(&iface->device),
+                                      .net_namespace = domain->net_namespace};
     char text[UCS_SOCKADDR_TEXT];
     size_t length;
 
@@ -84,7 +88,7 @@ static ucs_status_t uct_tcp_iface_open(uct_domain_t *base, uct_worker_t *worker,
     iface->super.rndv_threshold = 256 * UCS_KIB;
     iface->super.rma_threshold  = SIZE_MAX;
     iface->super.latency        = 10e-6;
-    iface->super.bandwidth      = 2e9;
+    iface->super.bandwidth      = ucs_min(domain->device.megabits, UCT_TCP_CPU_MEGABITS) * 1e6 / 8;
     iface->device               = domain->device;
     iface->listener             = (uct_tcp_socket_t){.fd = -1, .iface = iface};
     ucs_hash_init(&iface->unjoined);

@@ -51,6 +51,7 @@ typedef struct {
     char name[IF_NAMESIZE];
     unsigned index; /* the kernel's; 0 for loopback */
     unsigned prefix_bits;
+    unsigned megabits; /* per second */
     ucs_sockaddr_t address;
 } uct_tcp_device_t;
 
@@ -158,7 +159,9 @@ struct uct_tcp_lane {
         bool is_refused;
         bool is_gathering; /* the kernel may hold small frames until the last is acknowledged */
         bool is_shut;
-        unsigned burst; /* small sends since the last progress call */
+        unsigned burst;     /* small sends since the last progress call */
+        bool has_asked;     /* the latest of them asked for an acknowledgment */
+        bool expects_burst; /* since the last time was one */
         uint64_t burst_round;
     } tx;
 
@@ -175,7 +178,8 @@ struct uct_tcp_lane {
         char *dest; /* where the rest of an unfinished frame goes */
         size_t left;
         bool is_placing;
-        bool acks_now;
+        bool acks_now;       /* as the latest frame asks */
+        ucs_list_t ack_link; /* while that is owed */
         uct_tcp_frame_t frame;
         char *whole; /* gathers a frame that is not placed */
         unsigned expect_large;
@@ -222,6 +226,7 @@ struct uct_tcp_hub {
     unsigned num_blocked;
     unsigned idle_polls;
     ucs_list_t waiting; /* lanes that need a look in the next progress call */
+    ucs_list_t owing_acks;
     ucs_list_t flushing;
     ucs_list_t lanes;
     ucs_list_t strangers;
@@ -230,6 +235,10 @@ struct uct_tcp_hub {
     unsigned num_open_ifaces;
     char *rx_buffer;
     uct_tcp_backlog_t *spare_backlog;
+
+    ucs_time_t more_at; /* the latest send with UCT_SEND_MORE, if progress has not run since */
+    bool has_paused;    /* after one of those */
+    bool holds_more;
 
     ucs_time_t tick_period;
     ucs_time_t next_check;
@@ -307,6 +316,7 @@ bool uct_tcp_is_ours(const uct_tcp_domain_t *domain, const ucs_sockaddr_t *addre
 
 /* reach.c */
 unsigned uct_tcp_reachable(const uct_iface_t *base, const uct_peer_t *peer, const char **why);
+uint8_t uct_tcp_slowness(const uct_tcp_device_t *device);
 unsigned uct_tcp_distance(const uct_iface_t *base, const uct_peer_t *peer);
 ucs_sockaddr_t uct_tcp_peer_sockaddr(const uct_tcp_domain_t *domain, const uct_peer_t *peer);
 /* A socket whose packets leave through the lane's device; or -1, with errno EXDEV if the way to the
@@ -367,6 +377,8 @@ void uct_tcp_merge_on_answer(uct_tcp_lane_t *lane);
 
 /* send.c */
 ucs_status_t uct_tcp_send(uct_lane_t *base, const uct_message_t *message, uct_completion_t *comp);
+/* Ends a run of sends with UCT_SEND_MORE. */
+void uct_tcp_tx_note_return(uct_tcp_hub_t *hub);
 /* Sends a frame with no message, unless others are waiting to leave. */
 bool uct_tcp_tx_signal(uct_tcp_lane_t *lane, uint16_t flags);
 void uct_tcp_tx_set_blocked(uct_tcp_lane_t *lane, bool is_blocked);
@@ -384,6 +396,7 @@ void uct_tcp_flush_poll(uct_tcp_hub_t *hub, ucs_time_t now);
 
 /* recv.c: whether anything arrived. */
 bool uct_tcp_recv(uct_tcp_lane_t *lane);
+void uct_tcp_send_acks(uct_tcp_hub_t *hub);
 
 /* silence.c */
 void uct_tcp_silence_check(uct_tcp_lane_t *lane, ucs_time_t now);

@@ -15,6 +15,7 @@
 typedef struct {
     uint8_t version;
     uint16_t port;
+    uint8_t slowness; /* of the link: each step is a quarter of the speed */
     uint32_t net_namespace;
     uint8_t ip[16];
 } UCS_PACKED uct_tcp_address_t;

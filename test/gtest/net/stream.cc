@@ -221,22 +221,37 @@ TEST_F(Tcp, TheEndOfABurstComesWithinAFewCallsOfTheReceiver)
     EXPECT_GE(prompt, 30); // a busy kernel may put its packets off
 }
 
-TEST_F(Tcp, OnlyASendWithMoreToFollowIsHeld)
+TEST_F(Tcp, ASendWithMoreToFollowIsHeldOnlyForACallerThatComesStraightBack)
 {
     Station sender("tcp"), receiver("tcp");
     End &end = sender.open(receiver.peer());
     End &far = receiver.await_accepted();
     Completion completion;
+    size_t count = 0;
+    auto is_held = [&] {
+        count++;
+        return end.try_send({1, UCT_SEND_MORE}, &completion) == UCS_INPROGRESS;
+    };
 
     sender.paused = true;
-    EXPECT_EQ(UCS_INPROGRESS, end.try_send({1, UCT_SEND_MORE}, &completion));
-    run_until_idle();
-    EXPECT_TRUE(far.messages.empty());
-    EXPECT_OK(end.try_send({1}, nullptr));
-    run_until([&] { return far.messages.size() == 2; });
-    EXPECT_EQ(UCS_INPROGRESS, end.try_send({1, UCT_SEND_MORE}, &completion));
-    sender.paused = false;
-    run_until([&] { return far.messages.size() == 3 && completion.count == 0; });
+    EXPECT_FALSE(is_held());
+    for (bool is_followed : {true, false}) {
+        run_until([&] {
+            uct_worker_progress(&sender.worker);
+            return is_held();
+        });
+        run_until_idle();
+        EXPECT_LT(far.messages.size(), count);
+        if (is_followed) {
+            EXPECT_OK(end.try_send({1}, nullptr));
+            count++;
+        } else {
+            uct_worker_progress(&sender.worker);
+        }
+        run_until([&] { return far.messages.size() == count; });
+    }
+    EXPECT_EQ(0u, completion.count);
+    EXPECT_FALSE(is_held());
 }
 
 TEST_F(Tcp, ACallerThatComesBackFromAPauseSeesAMessageInItsFirstCall)
@@ -269,6 +284,19 @@ TEST_F(Tcp, ACallerThatComesBackFromAPauseSeesAMessageInItsFirstCall)
                          6000 + i, [&] { REQUIRE(send_numbered(*end, i)); },
                          [&] { return far.messages.size() > i; }));
     }
+}
+
+TEST_F(Tcp, ASlowLinkRanksBehindAFastOneAndIsNoRailBesideIt)
+{
+    Station ours("tcp"), theirs("tcp");
+    Card slow(theirs);
+    auto distance = [&](const Card &card) {
+        uct_peer_t peer = card.peer();
+        return ours.iface->transport->distance(ours.iface, &peer);
+    };
+
+    reinterpret_cast<uct_tcp_address_t *>(slow.address)->slowness++;
+    EXPECT_EQ(distance(Card(theirs)) + UCT_DISTANCE_STEP, distance(slow));
 }
 
 TEST(Engine, PollsExactlyTheActiveSources)
