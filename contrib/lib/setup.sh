@@ -78,6 +78,15 @@ make_in() {
     quietly "$1/make.log" make -C "$1" -j "${LANEWAY_JOBS:-$(nproc)}" "${@:2}"
 }
 
+# release_build: prints the folder of a build with the default options. Two callers may overlap.
+release_build() {
+    local folder=$LANEWAY_WORK/release
+    mkdir -p "$LANEWAY_WORK"
+    (
+        flock 9 && configure_in "$folder" --prefix="$LANEWAY_WORK/install" && make_in "$folder" all
+    ) 9>"$folder.lock" && echo "$folder"
+}
+
 # conda_prefix NAME PACKAGE...: prints the path of a cached prefix that has those packages
 conda_prefix() {
     local prefix=${XDG_CACHE_HOME:-$HOME/.cache}/laneway/$1
