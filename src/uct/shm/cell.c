@@ -5,11 +5,24 @@
 #include <sys/mman.h>
 
 #define UCT_SHM_HELD_BY_OWNER UINT16_MAX
-#define UCT_SHM_BANK_TERM     2 /* sweeps */
+#define UCT_SHM_MAX_KEPT      128 /* by a worker */
+#define UCT_SHM_STREAM        32  /* cells taken in a row */
+#define UCT_SHM_BANK_TERM     2   /* sweeps */
 
 static unsigned uct_shm_reserve_of(unsigned slot)
 {
     return UCT_SHM_COMMON_BANKS + slot % UCT_SHM_RESERVES;
+}
+
+static char *uct_shm_cell_at(uct_shm_inbox_t *inbox, uct_shm_cell_t cell)
+{
+    return (char *)inbox + UCT_SHM_BANK_OFFSET(cell.bank) + cell.index * UCT_SHM_CELL_SIZE;
+}
+
+/* Pairs with the acquire in uct_shm_bank_take. */
+static void uct_shm_cell_free(uct_shm_inbox_t *inbox, uct_shm_cell_t cell)
+{
+    __atomic_store_n(&inbox->holders[cell.bank][cell.index], 0, __ATOMIC_RELEASE);
 }
 
 static int uct_shm_bank_take(uct_shm_inbox_t *inbox, unsigned bank, uint16_t holder)
@@ -41,69 +54,136 @@ static unsigned uct_shm_bank_release(uct_shm_inbox_t *inbox, unsigned bank, uint
     return count;
 }
 
-static char *uct_shm_cell_take(uct_shm_lane_t *lane, bool may_use_reserve, uct_shm_cell_t *cell)
+static bool uct_shm_cells_may_keep(const uct_shm_lane_t *lane)
+{
+    return lane->keeps && lane->num_kept < UCT_SHM_KEPT_CELLS &&
+           uct_shm_lane_iface(lane)->num_kept < UCT_SHM_MAX_KEPT;
+}
+
+static void uct_shm_cell_keep(uct_shm_lane_t *lane, uct_shm_cell_t cell)
+{
+    lane->kept[lane->num_kept++] = cell;
+    uct_shm_lane_iface(lane)->num_kept++;
+}
+
+static char *uct_shm_cell_take(uct_shm_lane_t *lane, bool may_use_reserve,
+                               uct_shm_cell_record_t *record)
 {
     uint16_t holder = (uint16_t)(lane->tx.index + 1);
+    bool is_stream  = lane->tx.streak > UCT_SHM_STREAM && lane->address.inbox.kind != UCT_SHM_FILE;
+    unsigned first  = is_stream ? lane->tx.streak / UCT_SHM_KEPT_CELLS : 0;
     unsigned bank   = 0;
-    int index;
+    int index       = -1;
 
-    ucs_prefetch_to_write((char *)lane->peer->holders); /* or the line would travel twice */
-    while ((index = uct_shm_bank_take(lane->peer, bank, holder)) < 0 &&
-           ++bank < UCT_SHM_COMMON_BANKS) {
+    for (unsigned i = 0; index < 0 && i < UCT_SHM_COMMON_BANKS; i++) {
+        bank = (first + i) % UCT_SHM_COMMON_BANKS;
+        ucs_prefetch_to_write((char *)lane->peer->holders[bank]); /* or it would travel twice */
+        index = uct_shm_bank_take(lane->peer, bank, holder);
+    }
+    /* An atomic operation waits for every earlier store, so a stream takes several cells at once.
+     */
+    for (int next; is_stream && index >= 0 && uct_shm_cells_may_keep(lane) &&
+                   (next = uct_shm_bank_take(lane->peer, bank, holder)) >= 0;) {
+        uct_shm_cell_keep(lane, (uct_shm_cell_t){(uint8_t)bank, (uint8_t)next, false});
     }
     char *cells = (char *)lane->peer + UCT_SHM_BANK_OFFSET(bank);
     if (index < 0 && may_use_reserve) {
-        bank             = uct_shm_reserve_of(lane->tx.index);
-        cells            = lane->reserve_view != NULL
-                               ? lane->tx.reserve
-                               : uct_shm_view_open(&lane->address.inbox, lane->super.key.worker_id,
-                                                   UCT_SHM_BANK_OFFSET(bank), UCT_SHM_BANK_SIZE,
-                                                   &lane->reserve_view);
-        lane->tx.reserve = cells;
-        index            = cells == NULL ? -1 : uct_shm_bank_take(lane->peer, bank, holder);
+        bank = uct_shm_reserve_of(lane->tx.index);
+        if (lane->reserve_view == NULL) {
+            lane->tx.reserve = uct_shm_view_open(&lane->address.inbox, lane->super.key.worker_id,
+                                                 UCT_SHM_BANK_OFFSET(bank), UCT_SHM_BANK_SIZE,
+                                                 &lane->reserve_view);
+        }
+        cells = lane->tx.reserve;
+        index = cells == NULL ? -1 : uct_shm_bank_take(lane->peer, bank, holder);
     }
-    cell->bank  = (uint8_t)bank;
-    cell->index = (uint8_t)index;
-    return index < 0 ? NULL : cells + index * UCT_SHM_CELL_SIZE;
+    if (index < 0) {
+        return NULL;
+    }
+    record->cell = (uct_shm_cell_t){(uint8_t)bank, (uint8_t)index, false};
+    char *place  = cells + index * UCT_SHM_CELL_SIZE;
+    if (!uct_shm_segment_reserve(lane->address.inbox.kind, place, UCT_SHM_CELL_SIZE)) {
+        uct_shm_cell_free(lane->peer, record->cell);
+        return NULL;
+    }
+    return place;
+}
+
+static uct_shm_inbox_t *uct_shm_cell_home(const uct_shm_lane_t *lane, bool is_ours)
+{
+    return is_ours ? uct_shm_lane_iface(lane)->inbox : lane->peer;
 }
 
 bool uct_shm_cell_fill(uct_shm_lane_t *lane, const uct_message_t *message, bool may_use_reserve,
-                       uct_shm_cell_t *cell)
+                       uct_shm_cell_record_t *record)
 {
-    char *place = uct_shm_cell_take(lane, may_use_reserve, cell);
-
-    if (place == NULL) {
-        return false;
-    }
-    if (lane->address.inbox.kind == UCT_SHM_FILE &&
-        !uct_shm_segment_reserve(UCT_SHM_FILE, place, UCT_SHM_CELL_SIZE)) {
-        uct_shm_cell_free(lane->peer, *cell);
-        return false;
-    }
-    /* A long copy is fastest between equal places in two lines. */
     uintptr_t source = message->pack == NULL ? (uintptr_t)message->payload : 0;
-    cell->id         = message->id;
-    cell->start      = (source - message->header_length) % UCT_SHM_LINE;
-    cell->length     = (uint32_t)uct_message_write(message, place + cell->start);
+    char *place;
+
+    /* A long copy is fastest between equal places in two lines. */
+    record->start = (source - message->header_length) % UCT_SHM_LINE;
+    record->id    = message->id;
+    if (lane->num_kept > 0) {
+        uct_shm_lane_iface(lane)->num_kept--;
+        record->cell = lane->kept[--lane->num_kept];
+        place = uct_shm_cell_at(uct_shm_cell_home(lane, record->cell.is_writers), record->cell);
+    } else if ((place = uct_shm_cell_take(lane, may_use_reserve, record)) == NULL) {
+        return false;
+    }
+    /* Lines that are still in the reader's own cache are the slowest to write. So a stream, which
+     * gets no cell back, goes round all the common ones, and round the room in each. */
+    if (++lane->tx.streak > UCT_SHM_STREAM) {
+        unsigned size =
+            ucs_align_up(message->header_length + message->length + UCT_SHM_LINE, UCT_SHM_LINE);
+        unsigned lap = lane->tx.streak / (UCT_SHM_KEPT_CELLS * UCT_SHM_COMMON_BANKS);
+        record->start += lap % (UCT_SHM_CELL_SIZE / size) * size;
+    }
+    record->length = (uint16_t)uct_message_write(message, place + record->start);
     return true;
 }
 
-const char *uct_shm_cell_open(uct_shm_lane_t *lane, uct_shm_cell_t cell)
+const char *uct_shm_cell_open(uct_shm_lane_t *lane, uct_shm_cell_record_t record)
 {
     uct_shm_iface_t *iface = uct_shm_lane_iface(lane);
-    size_t offset          = UCT_SHM_BANK_OFFSET(cell.bank);
+    uct_shm_cell_t cell    = record.cell;
 
-    if (cell.index >= UCT_SHM_BANK_CELLS || cell.start + (size_t)cell.length > UCT_SHM_CELL_SIZE) {
+    if (cell.index >= UCT_SHM_BANK_CELLS ||
+        (size_t)record.start + record.length > UCT_SHM_CELL_SIZE) {
         return NULL;
+    }
+    if (cell.is_writers) {
+        return cell.bank < UCT_SHM_COMMON_BANKS && lane->tx.slot != NULL
+                   ? uct_shm_cell_at(lane->peer, cell) + record.start
+                   : NULL;
     }
     if (cell.bank >= UCT_SHM_COMMON_BANKS &&
         (cell.bank != uct_shm_reserve_of(lane->rx.index) ||
          (iface->bank_terms[cell.bank] != UCT_SHM_BANK_TERM &&
-          !uct_shm_inbox_unseal(iface->view, offset, UCT_SHM_BANK_SIZE)))) {
+          !uct_shm_inbox_unseal(iface->view, UCT_SHM_BANK_OFFSET(cell.bank), UCT_SHM_BANK_SIZE)))) {
         return NULL;
     }
     iface->bank_terms[cell.bank] = UCT_SHM_BANK_TERM;
-    return (char *)iface->inbox + offset + cell.index * UCT_SHM_CELL_SIZE + cell.start;
+    return uct_shm_cell_at(iface->inbox, cell) + record.start;
+}
+
+void uct_shm_cell_close(uct_shm_lane_t *lane, uct_shm_cell_t cell)
+{
+    cell.is_writers = !cell.is_writers;
+    lane->tx.streak = 0;
+    if (uct_shm_cells_may_keep(lane) && cell.bank < UCT_SHM_COMMON_BANKS &&
+        uct_shm_lane_is_mutual(lane)) {
+        uct_shm_cell_keep(lane, cell);
+    } else {
+        uct_shm_cell_free(uct_shm_cell_home(lane, cell.is_writers), cell);
+    }
+}
+
+void uct_shm_cells_let_go(uct_shm_lane_t *lane)
+{
+    for (; lane->num_kept > 0; uct_shm_lane_iface(lane)->num_kept--) {
+        uct_shm_cell_t cell = lane->kept[--lane->num_kept];
+        uct_shm_cell_free(uct_shm_cell_home(lane, cell.is_writers), cell);
+    }
 }
 
 void uct_shm_cells_reclaim(uct_shm_iface_t *iface, unsigned slot)

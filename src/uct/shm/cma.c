@@ -22,18 +22,18 @@ void uct_shm_batch_init(uct_shm_batch_t *batch, bool is_put, uint64_t region)
 }
 
 /* The kernel pins each remote range by itself, so neighbours are joined. */
-static void uct_shm_batch_join(struct iovec *ranges, unsigned *count)
+static unsigned uct_shm_batch_join(struct iovec *ranges, unsigned count)
 {
     unsigned last = 1;
 
-    for (unsigned i = 2; i <= *count; i++) {
+    for (unsigned i = 2; i <= count; i++) {
         if ((char *)ranges[last].iov_base + ranges[last].iov_len == ranges[i].iov_base) {
             ranges[last].iov_len += ranges[i].iov_len;
         } else {
             ranges[++last] = ranges[i];
         }
     }
-    *count = last;
+    return last;
 }
 
 void uct_shm_batch_add(uct_shm_batch_t *batch, void *local, uint64_t remote, size_t length)
@@ -61,52 +61,41 @@ static void uct_shm_cma_heed(uct_shm_lane_t *lane, int error, bool is_put)
     }
 }
 
-/* A read takes the peer's worker id along with the data, and so from the same process. With no
+/* A read may take the peer's worker id along with the data, and so from the same process. With no
  * parts, it proves the pid for a write. Returns -1 on failure. */
 static ssize_t uct_shm_cma_call(uct_shm_lane_t *lane, uct_shm_batch_t *batch, bool is_put,
                                 unsigned count)
 {
     uct_worker_t *worker = lane->super.iface->worker;
+    ucs_time_t now       = ucs_time_now();
+    bool proves          = now - lane->proven_at > UCT_SHM_PROOF_TIME;
     bool steps_out       = batch->may_step_out && count > 0 && batch->length >= UCT_SHM_LONG_COPY &&
                      worker->upcalls->step_out != NULL;
-    pid_t pid       = (pid_t)lane->peer->pid;
-    unsigned ranges = count;
+    unsigned ranges = count > 1 ? uct_shm_batch_join(batch->remote, count) : count;
     uint64_t id     = 0;
 
+    if (is_put && proves && uct_shm_cma_call(lane, batch, false, 0) < 0) {
+        return -1;
+    }
+    proves           = proves && !is_put;
     batch->local[0]  = (struct iovec){&id, sizeof(id)};
     batch->remote[0] = (struct iovec){(void *)lane->peer->id_address, sizeof(id)};
-    if (count > 1) {
-        uct_shm_batch_join(batch->remote, &ranges);
-    }
     if (steps_out) {
         worker->upcalls->step_out(worker);
     }
-    ssize_t done =
-        is_put ? process_vm_writev(pid, batch->local + 1, count, batch->remote + 1, ranges, 0)
-               : process_vm_readv(pid, batch->local, count + 1, batch->remote, ranges + 1, 0);
+    ssize_t done = (is_put ? process_vm_writev : process_vm_readv)(
+        (pid_t)lane->peer->pid, batch->local + !proves, count + proves, batch->remote + !proves,
+        ranges + proves, 0);
     int error = errno;
     if (steps_out) {
         worker->upcalls->step_in(worker);
     }
-    if (done < 0) {
-        uct_shm_cma_heed(lane, error, is_put);
-    } else if (!is_put && id != lane->super.key.worker_id) {
-        uct_shm_cma_heed(lane, ESRCH, is_put);
-    } else {
-        return is_put ? done : done - (ssize_t)sizeof(id);
+    if (done < 0 || (proves && id != lane->super.key.worker_id)) {
+        uct_shm_cma_heed(lane, done < 0 ? error : ESRCH, is_put);
+        return -1;
     }
-    return -1;
-}
-
-static bool uct_shm_cma_prove(uct_shm_lane_t *lane, uct_shm_batch_t *batch)
-{
-    ucs_time_t now = ucs_time_now();
-
-    if (now - lane->proven_at <= UCT_SHM_PROOF_TIME) {
-        return true;
-    }
-    lane->proven_at = uct_shm_cma_call(lane, batch, false, 0) < 0 ? 0 : now;
-    return lane->proven_at != 0;
+    lane->proven_at = proves ? now : lane->proven_at;
+    return done - (proves ? (ssize_t)sizeof(id) : 0);
 }
 
 /* Pairs with the stores of uct_shm_lane_close, uct_shm_iface_close and uct_shm_mem_dereg. */
@@ -159,7 +148,7 @@ size_t uct_shm_batch_copy(uct_shm_lane_t *lane, uct_shm_batch_t *batch)
     uint64_t *gate =
         batch->region != 0 ? &lane->peer->gates[lane->tx.index] : &lane->rx.slot->receiver_gate;
     uct_shm_gate_enter(gate, ucs_max(batch->region, 1));
-    if (uct_shm_cma_is_allowed(lane, batch) && (!batch->is_put || uct_shm_cma_prove(lane, batch))) {
+    if (uct_shm_cma_is_allowed(lane, batch)) {
         done = uct_shm_cma_call(lane, batch, batch->is_put, batch->count);
     }
     uct_shm_gate_leave(gate);

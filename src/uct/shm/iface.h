@@ -53,6 +53,9 @@ typedef struct {
     uct_shm_lane_t **readers;          /* by slot */
     unsigned num_readers;              /* that many slots are unsealed */
     uint8_t bank_terms[UCT_SHM_BANKS]; /* sweeps until its memory goes back; 0 if it has none */
+    unsigned num_kept;                 /* cells, by all lanes */
+    unsigned misses;                   /* recalls of errands since the last one succeeded */
+    unsigned rest;                     /* transfers to make alone before asking again */
     ucs_idtable_t loans;
     struct uct_shm_known_region *known_regions;
 } uct_shm_iface_t;

@@ -32,8 +32,8 @@ static void uct_shm_lane_join_shuttles(uct_shm_lane_t *lane)
         return;
     }
     __atomic_store_n(&theirs->reader, lane->serial, __ATOMIC_SEQ_CST);
-    bool is_mutual       = uct_shm_lane_is_mutual(lane);
-    lane->keeps_shuttles = lane->failure == UCS_OK && !uct_shm_is_under_memcheck();
+    bool is_mutual = uct_shm_lane_is_mutual(lane);
+    lane->keeps    = lane->failure == UCS_OK && !uct_shm_is_under_memcheck();
     for (unsigned i = 0; i < ucs_array_size(lane->shuttles); i++) {
         uct_shm_slot_t *home   = i == 0 ? ours : theirs;
         lane->shuttles[i].line = home->shuttle;
@@ -292,6 +292,7 @@ static void uct_shm_lane_stop(uct_shm_lane_t *lane, ucs_status_t status)
     if (!lane->stopped && lane->rx.slot == NULL) {
         ucs_hash_remove(&uct_shm_lane_iface(lane)->unjoined, &lane->unjoined);
     }
+    uct_shm_cells_let_go(lane);
     lane->stopped      = true;
     lane->rx.burst.end = NULL;
     uct_shm_lane_break(lane, status);
@@ -310,18 +311,25 @@ void uct_shm_lane_reject(uct_shm_lane_t *lane)
     uct_shm_lane_fail(lane, UCS_ERR_IO_ERROR);
 }
 
+/* Pairs with the checks around each cross-memory copy of the peer. From here on, our slot and its
+ * cells may pass to another sender. */
+void uct_shm_lane_hang_up(uct_shm_lane_t *lane)
+{
+    if (lane->tx.slot != NULL) {
+        __atomic_store_n(&lane->tx.slot->sender_closed, 1, __ATOMIC_SEQ_CST);
+        uct_shm_inbox_ring_bell(lane->peer, lane->tx.index);
+        uct_shm_wake_peer(lane);
+    }
+}
+
 void uct_shm_lane_close(uct_lane_t *base)
 {
     uct_shm_lane_t *lane = (uct_shm_lane_t *)base;
 
     uct_shm_lane_stop(lane, UCS_ERR_CANCELED);
     lane->closing = true;
-    if (lane->tx.slot != NULL) {
-        /* Pairs with the checks around each cross-memory copy of the peer. From here on, the slot
-         * may pass to another sender. */
-        __atomic_store_n(&lane->tx.slot->sender_closed, 1, __ATOMIC_SEQ_CST);
-        uct_shm_inbox_ring_bell(lane->peer, lane->tx.index);
-        uct_shm_wake_peer(lane);
+    if (!lane->is_in_cell) {
+        uct_shm_lane_hang_up(lane);
     }
 }
 

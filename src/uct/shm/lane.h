@@ -12,6 +12,14 @@ typedef enum {
     UCT_SHM_HOT
 } uct_shm_heat_t;
 
+#define UCT_SHM_KEPT_CELLS 16
+
+typedef struct {
+    uint8_t bank;
+    uint8_t index;
+    uint8_t is_writers; /* it is in the inbox of the end that writes it, or wrote it */
+} uct_shm_cell_t;
+
 typedef struct {
     uint64_t *line; /* set with the lane's rx.slot */
     uint64_t word;  /* the last that we wrote or read there */
@@ -26,6 +34,7 @@ struct uct_shm_lane {
         uct_shm_slot_t *slot; /* NULL while the peer's inbox is full, or if it is out of reach */
         uint32_t sequence;
         uint32_t index;
+        unsigned streak;        /* cells taken since one was read */
         unsigned retries;       /* for a slot */
         const char *refused_at; /* the receiver's place at a refusal, until `writable` */
         char *reserve;          /* mapped while it is needed */
@@ -38,16 +47,22 @@ struct uct_shm_lane {
         uct_shm_slot_t *slot; /* NULL until the peer's end is known */
         uint32_t index;
         uint32_t errands_done;
+        bool has_read_much;
+        ucs_time_t paused_at;
         uct_shm_heat_t heat;
         uct_burst_t burst;
     } rx;
 
     uct_shm_shuttle_t shuttles[2];
     uct_shm_shuttle_t *held[2]; /* ours to write, the last that came first; then NULL */
-    bool keeps_shuttles;
+    bool keeps;                 /* shuttles and cells that it has read */
+    uint8_t num_kept;
+    uct_shm_cell_t kept[UCT_SHM_KEPT_CELLS]; /* read, and ours to write: the latest last */
 
     bool stopped; /* closing or failed: nothing more is delivered */
     bool closing;
+    bool is_in_cell; /* a handler is reading one, which our close would let the peer reclaim */
+    bool has_lent;   /* since its last get */
     bool peer_dead;
     bool owes_answer;     /* to an errand */
     ucs_status_t failure; /* to report once the ring is empty */
@@ -93,7 +108,7 @@ UCS_INLINE void uct_shm_lane_break(uct_shm_lane_t *lane, ucs_status_t status)
     }
     lane->tx.limit = lane->tx.place;
     lane->held[0] = lane->held[1] = NULL;
-    lane->keeps_shuttles          = false;
+    lane->keeps                   = false;
     uct_shm_lane_wait(lane);
 }
 
@@ -113,6 +128,7 @@ uct_shm_lane_t *uct_shm_lane_accept(uct_shm_iface_t *iface, unsigned index);
 void uct_shm_lane_fail(uct_shm_lane_t *lane, ucs_status_t status);
 void uct_shm_lane_reject(uct_shm_lane_t *lane) UCS_COLD; /* for a damaged record */
 void uct_shm_lane_close(uct_lane_t *base);
+void uct_shm_lane_hang_up(uct_shm_lane_t *lane); /* tells the peer of the close */
 void uct_shm_lane_cool(uct_shm_lane_t *lane);
 /* Its transfers have gone. With `owns_inbox` false, no shared memory is changed. */
 void uct_shm_lane_free(uct_shm_lane_t *lane, bool owns_inbox);

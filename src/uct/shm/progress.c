@@ -11,6 +11,9 @@
 
 #define UCT_SHM_BATCH 64 /* records of one lane in one progress call */
 
+#define UCT_SHM_LONG_MESSAGE (2 * UCS_KIB)
+#define UCT_SHM_RARE_DRAIN   (100 * UCS_USEC)
+
 _Static_assert(UCT_BURST_LINE == UCT_SHM_LINE, "a burst is read in place");
 
 static void uct_shm_deliver_body(uct_shm_lane_t *lane, uint8_t id, const char *body, size_t length)
@@ -29,7 +32,7 @@ static void uct_shm_deliver_body(uct_shm_lane_t *lane, uint8_t id, const char *b
 static UCS_NOINLINE void uct_shm_deliver_other(uct_shm_lane_t *lane, uint8_t id, const char *body,
                                                size_t length)
 {
-    uct_shm_cell_t cell;
+    uct_shm_cell_record_t cell;
 
     if (id != UCT_SHM_RECORD_CELL || length != sizeof(cell)) {
         uct_shm_deliver_body(lane, id, body, length);
@@ -40,8 +43,14 @@ static UCS_NOINLINE void uct_shm_deliver_other(uct_shm_lane_t *lane, uint8_t id,
         uct_shm_lane_reject(lane);
         return;
     }
+    lane->is_in_cell = true;
     uct_shm_deliver_body(lane, cell.id, body, cell.length);
-    uct_shm_cell_free(uct_shm_lane_iface(lane)->inbox, cell);
+    lane->is_in_cell = false;
+    uct_shm_cell_close(lane, cell.cell);
+    lane->rx.has_read_much = cell.id < UCT_MESSAGE_IDS && cell.length >= UCT_SHM_LONG_MESSAGE;
+    if (ucs_unlikely(lane->closing)) {
+        uct_shm_lane_hang_up(lane);
+    }
 }
 
 UCS_INLINE void uct_shm_deliver(uct_shm_lane_t *lane, uint8_t id, const char *body, size_t length)
@@ -134,13 +143,32 @@ static UCS_NOINLINE unsigned uct_shm_ring_deliver_burst(uct_shm_lane_t *lane, ui
     return count;
 }
 
+/* A caller may be waiting for just this message, to post the receive of the next. Reading on would
+ * cost that one a second copy, which is more than another progress call, unless calls are rare. */
+static UCS_NOINLINE bool uct_shm_drain_pauses(uct_shm_lane_t *lane, bool *is_rare)
+{
+    lane->rx.has_read_much = false;
+    if (*is_rare || !uct_shm_lane_has_record(lane)) {
+        lane->rx.paused_at = 0;
+        return false;
+    }
+    ucs_time_t now     = ucs_time_now();
+    *is_rare           = lane->rx.paused_at != 0 && now - lane->rx.paused_at > UCT_SHM_RARE_DRAIN;
+    lane->rx.paused_at = now;
+    return !*is_rare;
+}
+
 static unsigned uct_shm_drain(uct_shm_lane_t *lane)
 {
     const uct_worker_t *worker = lane->super.iface->worker;
     const char *last_line      = uct_shm_ring_end(lane->rx.slot) - UCT_SHM_LINE;
     unsigned count             = 0;
 
-    for (; count < UCT_SHM_BATCH && ucs_likely(!lane->stopped); count++) {
+    for (bool is_rare = false; count < UCT_SHM_BATCH && ucs_likely(!lane->stopped); count++) {
+        if (ucs_unlikely(lane->rx.has_read_much) && uct_shm_drain_pauses(lane, &is_rare)) {
+            count += count == 0;
+            break;
+        }
         char *record  = lane->rx.place;
         uint64_t word = uct_shm_ring_peek(lane);
         uint8_t id    = (uint8_t)word;

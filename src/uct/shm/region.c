@@ -178,7 +178,8 @@ ucs_status_t uct_shm_lend(uct_lane_t *base, void *address, size_t length, unsign
     }
     *loan = (uct_shm_region_t){
         {(uintptr_t)address, uct_shm_swap_halves(id)}, lane->serial, length, access};
-    *mem_p = &loan->super;
+    *mem_p         = &loan->super;
+    lane->has_lent = true;
     return UCS_OK;
 }
 

@@ -9,11 +9,15 @@
 /* What an inject's payload has of the first line. */
 #define UCT_SHM_FIRST_LINE (UCT_SHM_SHORT_BODY - sizeof(uint64_t))
 
-/* A shorter message comes sooner with its word, in the ring, than by a second trip to a cell. */
-#define UCT_SHM_MIN_CELL (2 * UCS_KIB)
+/* A shorter message comes sooner with its word, in the ring, than by a second trip to a cell. The
+ * first size holds for traffic in both directions, whose cells go round. */
+#define UCT_SHM_MIN_KEPT_CELL 512
+#define UCT_SHM_MIN_CELL      (2 * UCS_KIB)
 
-/* The last of the ring is kept for records of one line, each of which can name a cell. */
-#define UCT_SHM_SPARE (64 * (size_t)UCT_SHM_LINE)
+/* The last of the ring is kept for records of one line, each of which can name a cell; and the last
+ * of that for those of one eager message. */
+#define UCT_SHM_SPARE       (96 * (size_t)UCT_SHM_LINE)
+#define UCT_SHM_EAGER_SPARE (24 * (size_t)UCT_SHM_LINE)
 
 /* Old payload where the next record will start must not pass for that record. Looking is cheaper
  * than clearing, which would take the line out of the receiver's cache. */
@@ -164,7 +168,7 @@ static bool uct_shm_write_in_ring(uct_shm_lane_t *lane, const uct_message_t *mes
 static bool uct_shm_write_in_cell(uct_shm_lane_t *lane, const uct_message_t *message,
                                   bool may_use_reserve)
 {
-    uct_shm_cell_t cell;
+    uct_shm_cell_record_t cell;
 
     if ((lane->held[0] == NULL && !uct_shm_ring_reserve(lane, sizeof(cell))) ||
         !uct_shm_cell_fill(lane, message, may_use_reserve, &cell)) {
@@ -187,7 +191,8 @@ static bool uct_shm_write(uct_shm_lane_t *lane, const uct_message_t *message, bo
         return uct_shm_shuttle_publish(lane, message->id,
                                        uct_message_write(message, lane->held[0]->line + 1));
     }
-    if (length < UCT_SHM_MIN_CELL &&
+    if (length < (lane->num_kept > 0 || lane->held[0] != NULL ? UCT_SHM_MIN_KEPT_CELL
+                                                              : UCT_SHM_MIN_CELL) &&
         uct_shm_ring_reserve(lane, length + (length > UCT_SHM_SHORT_BODY ? UCT_SHM_SPARE : 0))) {
         return uct_shm_write_in_ring(lane, message);
     }
@@ -199,7 +204,7 @@ static bool uct_shm_write(uct_shm_lane_t *lane, const uct_message_t *message, bo
 
 bool uct_shm_send_spare(uct_shm_lane_t *lane, const uct_message_t *message)
 {
-    return uct_shm_ring_reserve(lane, UCT_SHM_SPARE) && uct_shm_write(lane, message, true);
+    return uct_shm_ring_reserve(lane, UCT_SHM_EAGER_SPARE) && uct_shm_write(lane, message, true);
 }
 
 ucs_status_t uct_shm_send(uct_lane_t *base, const uct_message_t *message, uct_completion_t *comp)

@@ -22,7 +22,7 @@
 /* Record ids beyond those of messages. */
 enum {
     UCT_SHM_RECORD_WRAP = UCT_MESSAGE_IDS, /* go on at the start of the ring */
-    UCT_SHM_RECORD_CELL,                   /* uct_shm_cell_t */
+    UCT_SHM_RECORD_CELL,                   /* uct_shm_cell_record_t */
     UCT_SHM_RECORD_ERRAND,                 /* uct_shm_errand_t, and the data of a put */
     UCT_SHM_RECORD_ANSWER                  /* uct_shm_answer_t, and the data of a get */
 };
@@ -66,7 +66,7 @@ UCS_INLINE bool uct_shm_lane_has_unread(const uct_shm_lane_t *lane)
 
 UCS_INLINE void uct_shm_shuttle_keep(uct_shm_lane_t *lane, uct_shm_shuttle_t *shuttle)
 {
-    if (ucs_likely(lane->keeps_shuttles)) {
+    if (ucs_likely(lane->keeps)) {
         lane->held[1] = lane->held[0];
         lane->held[0] = shuttle;
     }

@@ -9,6 +9,7 @@
 
 #include <ucs/debug/log.h>
 #include <ucs/host/sys.h>
+#include <ucs/net/socket.h>
 #include <ucs/sys/lock.h>
 
 #include <errno.h>
@@ -180,7 +181,7 @@ static void uct_shm_iface_close(uct_iface_t *base)
         if (is_ours) {
             uct_worker_unwatch_fd(base->worker, iface->wake_fd);
         }
-        close(iface->wake_fd);
+        ucs_socket_close(iface->wake_fd);
     }
     ucs_hash_cleanup(&iface->unjoined);
     ucs_idtable_cleanup(&iface->loans);

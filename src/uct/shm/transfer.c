@@ -40,6 +40,7 @@ typedef struct uct_shm_transfer {
 } uct_shm_transfer_t;
 
 typedef struct uct_shm_transfers {
+    uct_shm_iface_t *iface;
     uct_shm_transfer_t *first, *last;
     uct_shm_transfer_t *unfinished; /* the first such, or NULL */
     uct_shm_transfer_t *unplaced;   /* the first with bytes still to place, or NULL */
@@ -47,8 +48,6 @@ typedef struct uct_shm_transfers {
     size_t asked_bytes;
     ucs_time_t deadline;  /* for the next answer; 0 until progress has looked at the clock */
     ucs_time_t polled_at; /* 0 if nothing was left then */
-    unsigned misses;      /* recalls since the last answer */
-    unsigned rest;        /* transfers to make alone before asking again */
     unsigned row;         /* short ones since the last progress call */
     bool is_overdue;
     bool is_away;    /* the peer has yet to pass the errands that were recalled */
@@ -85,8 +84,8 @@ static void uct_shm_queue_credit(uct_shm_transfers_t *queue)
     queue->unfinished->done += length;
     queue->asked_bytes -= length;
     queue->answered++;
-    queue->deadline = queue->misses = queue->rest = 0;
-    queue->is_overdue                             = false;
+    queue->deadline = queue->iface->misses = queue->iface->rest = 0;
+    queue->is_overdue                                           = false;
     uct_shm_queue_skip(queue);
 }
 
@@ -101,30 +100,6 @@ static bool uct_shm_queue_credit_until(uct_shm_transfers_t *queue, uint32_t next
         uct_shm_queue_credit(queue);
     }
     return queue->answered == next;
-}
-
-void uct_shm_answer_handle(uct_shm_lane_t *lane, const char *body, size_t length)
-{
-    uct_shm_transfers_t *queue = lane->transfers;
-    uct_shm_answer_t answer;
-
-    if (queue == NULL || length < sizeof(answer)) {
-        uct_shm_lane_reject(lane);
-        return;
-    }
-    memcpy(&answer, body, sizeof(answer));
-    length -= sizeof(answer);
-    if (!uct_shm_queue_credit_until(queue, answer.next - (length > 0)) || length == 0 ||
-        queue->answered == queue->asked) {
-        return;
-    }
-    uct_shm_transfer_t *get = queue->unfinished;
-    if (get->errand != UCT_SHM_ERRAND_GET || length != uct_shm_piece_at(get, get->done)) {
-        uct_shm_lane_reject(lane);
-        return;
-    }
-    ucs_copy(get->buffer + get->done, body + sizeof(answer), length);
-    uct_shm_queue_credit(queue);
 }
 
 /* Learns from the word what the answers would tell. Pairs with uct_shm_turn_pass. */
@@ -169,8 +144,8 @@ static bool uct_shm_transfers_recall(uct_shm_lane_t *lane)
     queue->deadline = queue->asked_bytes = 0;
     queue->is_overdue                    = false;
     queue->is_away                       = true;
-    queue->misses                        = ucs_min(queue->misses + 1, UCT_SHM_MAX_MISSES);
-    queue->rest                          = UCS_BIT(queue->misses) / 2 - 1;
+    queue->iface->misses                 = ucs_min(queue->iface->misses + 1, UCT_SHM_MAX_MISSES);
+    queue->iface->rest                   = UCS_BIT(queue->iface->misses) / 2 - 1;
     uct_shm_queue_skip(queue);
     return true;
 }
@@ -235,6 +210,31 @@ static bool uct_shm_transfers_offer(uct_shm_lane_t *lane)
         }
     }
     return false;
+}
+
+void uct_shm_answer_handle(uct_shm_lane_t *lane, const char *body, size_t length)
+{
+    uct_shm_transfers_t *queue = lane->transfers;
+    uct_shm_answer_t answer;
+
+    if (queue == NULL || length < sizeof(answer)) {
+        uct_shm_lane_reject(lane);
+        return;
+    }
+    memcpy(&answer, body, sizeof(answer));
+    length -= sizeof(answer);
+    if (!uct_shm_queue_credit_until(queue, answer.next - (length > 0)) || length == 0 ||
+        queue->answered == queue->asked) {
+        return;
+    }
+    uct_shm_transfer_t *get = queue->unfinished;
+    if (get->errand != UCT_SHM_ERRAND_GET || length != uct_shm_piece_at(get, get->done)) {
+        uct_shm_lane_reject(lane);
+        return;
+    }
+    ucs_copy(get->buffer + get->done, body + sizeof(answer), length);
+    uct_shm_queue_credit(queue);
+    uct_shm_transfers_offer(lane); /* at once, so that the peer is never out of work */
 }
 
 /* Copies the next bytes, of at most so many transfers, with one system call. */
@@ -452,23 +452,27 @@ static uct_shm_transfer_t *uct_shm_transfer_add(uct_shm_lane_t *lane, const uct_
 
 static bool uct_shm_transfers_make(uct_shm_lane_t *lane)
 {
-    return ucs_likely(lane->transfers != NULL) ||
-           (lane->transfers = calloc(1, sizeof(*lane->transfers))) != NULL;
+    if (lane->transfers == NULL &&
+        (lane->transfers = calloc(1, sizeof(*lane->transfers))) != NULL) {
+        lane->transfers->iface = uct_shm_lane_iface(lane);
+    }
+    return lane->transfers != NULL;
 }
 
-/* Two plain copies of cache-sized pieces cost the two ends less in all than one by the kernel,
- * which pins each page. But unless we have lent something too, the peer has nothing else to do, and
- * half a kernel copy each is over sooner. That half would hold up a close, so not on a watched
- * lane. */
+/* Where data goes both ways, cells go round, and two plain copies through them beat the kernel's
+ * one. Otherwise the peer has nothing else to do, and half a kernel copy each is over sooner; but
+ * the peer's half would hold up our close, which a watched lane may not risk. */
 static void uct_shm_transfer_plan(uct_shm_lane_t *lane, uct_shm_transfer_t *transfer)
 {
     uct_shm_transfers_t *queue = lane->transfers;
 
     transfer->is_alone =
-        transfer->remote.key == 0 || queue->rest > 0 || !uct_shm_lane_is_mutual(lane);
-    queue->rest -= queue->rest > 0;
-    if (transfer->length >= UCT_SHM_MIN_SHARED && !lane->super.watched &&
-        uct_shm_lane_iface(lane)->loans.count == 0) {
+        transfer->remote.key == 0 || queue->iface->rest > 0 || !uct_shm_lane_is_mutual(lane);
+    queue->iface->rest -= queue->iface->rest > 0;
+    bool is_exchange = uct_shm_lane_iface(lane)->loans.count > 0 ||
+                       (lane->has_lent && transfer->length <= UCT_SHM_KEPT_CELLS * UCT_SHM_PIECE);
+    lane->has_lent = false;
+    if (transfer->length >= UCT_SHM_MIN_SHARED && !lane->super.watched && !is_exchange) {
         size_t pieces    = 2 * ((transfer->length - 1) / (2 * UCT_SHM_MAX_COPY) + 1);
         transfer->piece  = ucs_align_up((transfer->length - 1) / pieces + 1, UCT_SHM_LINE);
         transfer->errand = transfer->is_put ? UCT_SHM_ERRAND_FETCH : UCT_SHM_ERRAND_DELIVER;
@@ -520,7 +524,7 @@ bool uct_shm_put_inject(uct_lane_t *base, const void *payload, size_t length, uc
         return false;
     }
     uct_shm_transfers_t *queue = lane->transfers;
-    if (queue->is_copying || queue->unplaced != NULL || queue->rest > 0 ||
+    if (queue->is_copying || queue->unplaced != NULL || queue->iface->rest > 0 ||
         !uct_shm_peer_may_help(lane)) {
         return false;
     }

@@ -43,6 +43,7 @@ static unsigned uct_shm_check_peers(uct_shm_iface_t *iface, ucs_time_t now, bool
     ucs_list_for_each(uct_shm_lane_t, lane, &iface->lanes, link) {
         if (all) {
             uct_shm_view_close(&lane->reserve_view);
+            uct_shm_cells_let_go(lane);
         }
         if (lane->peer == NULL || lane->peer_dead ||
             !(all || lane->super.watched || uct_shm_lane_needs_slot(lane))) {

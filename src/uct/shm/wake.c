@@ -67,7 +67,7 @@ static bool uct_shm_wake_send(uct_shm_iface_t *iface, uint64_t worker_id)
     int fd = ucs_socket_open(AF_UNIX, SOCK_DGRAM);
     if (fd >= 0) {
         sendto(fd, NULL, 0, MSG_NOSIGNAL, (void *)&address, length);
-        close(fd);
+        ucs_socket_close(fd);
     }
     return fd >= 0;
 }

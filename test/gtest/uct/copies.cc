@@ -20,20 +20,23 @@ namespace
 std::function<bool()> before_copy;
 std::atomic<size_t> copies_made{0};
 
-// A read's first range is the proof of the pid, or a region's record.
+// Data is what lies in the tests' own buffers; the library also reads its ids and records.
+std::atomic<const void *> data_start[2], data_end[2];
+
 ssize_t copy(long call, pid_t pid, const iovec *local, unsigned long local_count,
              const iovec *remote, unsigned long remote_count)
 {
-    size_t data = call == SYS_process_vm_readv;
-    auto action = local_count > data && before_copy ? std::exchange(before_copy, nullptr) : nullptr;
+    const void *last = remote[remote_count - 1].iov_base;
+    bool is_data     = (last >= data_start[0] && last < data_end[0]) ||
+                   (last >= data_start[1] && last < data_end[1]);
+    auto action = is_data && before_copy ? std::exchange(before_copy, nullptr) : nullptr;
+    std::vector<iovec> ranges(local, local + local_count);
 
-    copies_made += local_count > data;
-    if (!action || action()) {
-        return syscall(call, pid, local, local_count, remote, remote_count, 0);
+    copies_made += is_data;
+    if (action && !action()) {
+        ranges.back().iov_len /= 2;
     }
-    iovec half[] = {local[0], local[data]};
-    half[data].iov_len /= 2;
-    return syscall(call, pid, half, data + 1, remote, remote_count, 0);
+    return syscall(call, pid, ranges.data(), local_count, remote, remote_count, 0);
 }
 
 } // namespace
@@ -71,6 +74,10 @@ protected:
         key          = *region;
         owner.paused = true;
         copies_made  = 0;
+        for (int i : {0, 1}) {
+            data_start[i] = (i == 0 ? local : remote).data();
+            data_end[i]   = (i == 0 ? local : remote).data() + GetParam();
+        }
     }
 
     void TearDown() override

@@ -84,10 +84,12 @@ TEST(Records, ALongMessageArrivesFromAnyPlaceInALine)
 
 TEST(Records, ADamagedOneEndsItsLane)
 {
-    // An inject writes its id and header unchecked. A cell's is bank, index, id, start and length.
+    // An inject writes its id and header unchecked. A cell's has, from its lowest byte: the bank,
+    // the index, whether it is the writer's, the id, and two bytes each of start and length.
     const std::pair<uint8_t, uint64_t> records[] = {
-        {UNKNOWN, 0}, {ERRAND, 0},     {ANSWER, 0},        {CELL, 8},
-        {CELL, 255},  {CELL, 19 << 8}, {CELL, CELL << 16}, {CELL, 17 * KiB << 32}};
+        {UNKNOWN, 0},    {ERRAND, 0},         {ANSWER, 0},
+        {CELL, 8},       {CELL, 7 | 1 << 16}, {CELL, 255},
+        {CELL, 19 << 8}, {CELL, CELL << 24},  {CELL, 17 * KiB << 48}};
 
     for (auto [id, header] : records) {
         for (size_t shuttles_gone : {0, 2}) {
@@ -330,6 +332,62 @@ TEST(Cells, EachOfAHundredLanesTakesTheLongestEagerMessageWithNoHelp)
             run_until([&] { return end.failure != UCS_OK; });
             ASSERT_TRUE(same(data, received_by(end)));
         }
+    }
+}
+
+TEST(Cells, AnAnswerGoesWhereTheQuestionWas)
+{
+    Pair pair;
+
+    for (size_t turn = 0; turn < 4; turn++) {
+        const Bytes data = pattern(8 * KiB, turn);
+        End &to          = *pair.ends[1 - turn % 2];
+        pair.ends[turn % 2]->send(1, data);
+        run_until([&] { return to.messages.size() > turn / 2; });
+        EXPECT_TRUE(same(data, to.messages.back().data));
+    }
+    auto page = [&](size_t side) { return uintptr_t(pair.ends[side]->messages[0].place) / 4096; };
+    EXPECT_EQ(page(0), page(1));
+}
+
+// The cell is in the peer's inbox, and the peer gives it to another lane as soon as it may.
+TEST(Cells, AHandlerThatClosesItsLaneMayGoOnReading)
+{
+    Pair pair;
+    Station third("sm");
+    End &near = *pair.ends[0], &far = *pair.ends[1];
+
+    near.send(1, pattern(8 * KiB, 1));
+    run_until([&] { return !far.messages.empty(); });
+    far.send(1, pattern(8 * KiB, 2));
+    far.close();
+    near.on_message = [&] {
+        near.close();
+        for (int i = 0; i < 10; i++) {
+            uct_worker_progress(&pair.stations[1].worker);
+        }
+        send_what_fits(third.open(pair.stations[1].peer()), Bytes(MiB));
+        EXPECT_TRUE(same(pattern(8 * KiB, 2), near.messages[0].place));
+    };
+    run_until([&] { return near.lane == nullptr; });
+    EXPECT_EQ(1u, near.messages.size());
+}
+
+TEST(Cells, AStreamOfAnyLengthsStaysWhole)
+{
+    Pair pair;
+    Random random(1);
+    const Bytes source = pattern(17 * KiB);
+    std::vector<Bytes> sent;
+
+    while (sent.size() < 1500) {
+        auto start = source.begin() + random.below(64);
+        sent.emplace_back(start, start + 2 * KiB + random.below(14 * KiB >> random.below(4)));
+        pair.ends[0]->send(1, sent.back(), random.below(64));
+    }
+    run_until([&] { return pair.ends[1]->messages.size() == sent.size(); });
+    for (size_t i = 0; i < sent.size(); i++) {
+        ASSERT_TRUE(same(sent[i], pair.ends[1]->messages[i].data)) << i;
     }
 }
 
