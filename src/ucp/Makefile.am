@@ -60,6 +60,12 @@ libucp_core_la_SOURCES += \
 	src/ucp/core/worker.c \
 	src/ucp/dt/data.c \
 	src/ucp/dt/data.h \
+	src/ucp/gpu/data.c \
+	src/ucp/gpu/device_api.c \
+	src/ucp/gpu/direct.c \
+	src/ucp/gpu/direct.h \
+	src/ucp/gpu/gpu.h \
+	src/ucp/gpu/worker.c \
 	src/ucp/proto/eager.c \
 	src/ucp/proto/eager.h \
 	src/ucp/proto/rndv.c \

@@ -1,6 +1,7 @@
 /* Handlers of active messages, and the data that they keep. */
 #include "am.h"
 
+#include <ucp/gpu/gpu.h>
 #include <ucp/proto/eager.h>
 #include <ucp/proto/rndv.h>
 
@@ -279,6 +280,7 @@ void ucp_am_data_release(ucp_worker_h worker, void *data)
 ucs_status_ptr_t ucp_am_recv_data_nbx(ucp_worker_h worker, void *data_desc, void *buffer,
                                       size_t count, const ucp_request_param_t *param)
 {
+    UCP_GPU_RESOLVE(worker, buffer, count, param);
     UCP_WORKER_GUARD(worker);
     ucp_desc_t *desc = data_desc == worker->am_lent_data ? NULL : ucp_desc_of(data_desc);
     if (desc != NULL && (desc->flags & UCP_DESC_CONSUMED)) {

@@ -1,6 +1,7 @@
 /* Sending active messages. */
 #include "am.h"
 
+#include <ucp/gpu/gpu.h>
 #include <ucp/proto/eager.h>
 #include <ucp/proto/rndv.h>
 
@@ -208,6 +209,7 @@ static UCS_NOINLINE ucs_status_ptr_t ucp_am_send(ucp_ep_t *ep, unsigned id, cons
                   UCP_AM_MAX_ID, id, UCP_AM_MAX_HEADER, header_length);
         return ucp_param_result(param, UCS_ERR_INVALID_PARAM);
     }
+    UCP_GPU_RESOLVE(ep->worker, buffer, count, param);
     UCP_WORKER_GUARD(ep->worker);
     const void *body = buffer;
     if (!ucp_param_allows_shortcut(param, count, &length) || (flags & UCP_AM_SEND_FLAG_RNDV) ||
@@ -252,7 +254,7 @@ ucs_status_ptr_t ucp_am_send_nbx(ucp_ep_h ep, unsigned id, const void *header, s
     ucp_wire_am_t wire = ucp_am_wire(id, 0, ucp_param_flags(param));
     size_t length;
 
-    if (ucs_likely(header_length == 0 && id <= UCP_AM_MAX_ID && !ep->worker->is_locking &&
+    if (ucs_likely(header_length == 0 && id <= UCP_AM_MAX_ID && ucp_worker_is_plain(ep->worker) &&
                    !(ucp_param_flags(param) & UCP_AM_SEND_FLAG_RNDV) &&
                    ucp_param_allows_shortcut(param, count, &length) &&
                    ucp_conn_inject(ep->conn, UCP_MSG_AM, ucp_wire_word(&wire), buffer, length))) {

@@ -2,6 +2,7 @@
 
 public_headers += \
     src/ucm/api/ucm.h \
+    src/ucp/api/device/ucp_host.h \
     src/ucp/api/ucp.h \
     src/ucp/api/ucp_am.h \
     src/ucp/api/ucp_compat.h \

@@ -5,6 +5,7 @@
 
 #include <ucp/api/ucp.h>
 #include <ucs/datastruct/hash.h>
+#include <ucs/gpu/select.h>
 #include <uct/api/uct.h>
 
 #include <pthread.h>
@@ -23,12 +24,18 @@ typedef struct ucp_context {
     ucs_config_t *settings;
     ucp_core_config_t config;
     uct_domain_list_t domains;
+    ucs_gpu_selection_t gpu;
 
     /* Workers cache what they look up, for as long as `unmaps` stays the same. */
     pthread_mutex_t regions_lock;
     ucs_hash_t regions; /* of ucp_mem_t, by token */
     uint64_t unmaps;
 } ucp_context_t;
+
+UCS_INLINE bool ucp_context_serves(const ucp_context_t *context, ucs_memory_type_t device_type)
+{
+    return device_type < UCS_MEMORY_TYPE_LAST && (context->gpu.types & UCS_BIT(device_type));
+}
 
 /* Logs an error that names `call`, unless the context has one of `features`. */
 ucs_status_t ucp_context_require(const ucp_context_t *context, uint64_t features, const char *call);

@@ -5,6 +5,7 @@
 #include "context.h"
 
 #include <ucs/datastruct/list.h>
+#include <ucs/gpu/gpu.h>
 
 /* A mapped region, as the target of messages. */
 typedef struct {
@@ -12,12 +13,14 @@ typedef struct {
     uint64_t address;
     uint64_t length;
     unsigned prot;
+    bool is_device;
 } ucp_region_t;
 
 typedef struct ucp_mem {
     ucs_hash_node_t node;
     ucp_region_t region;
     ucp_context_t *context;
+    ucs_gpu_memory_t memory; /* all zero on the host */
     ucs_list_t own_keys;     /* that point straight at it; under the context's regions_lock */
     size_t allocated;        /* 0 for the caller's own memory */
     uct_domain_t *allocator; /* NULL unless peers on this host can map it */

@@ -30,6 +30,9 @@ BEGIN_C_DECLS
     X(choice, atomic_mode, "ATOMIC_MODE", "guess cpu device", \
       "With device, 64-bit atomics run on an RC adapter and need no progress at the target; all " \
       "traffic then takes that one adapter, also inside a host. Set it alike on every rank.") \
+    X(time, gpu_cache_time, "CUDA_CACHE_TIME", "1s", \
+      "How long an unused IPC mapping or GPUDirect registration is kept. Until it goes, it keeps " \
+      "that memory on the GPU even if its owner has freed it.") \
     X(string, proto_info, "PROTO_INFO", "auto", \
       "Print the protocol and transport of each size range, once per class of peer, and why " \
       "faster transports were passed over. Anything but n and auto turns it on.") \

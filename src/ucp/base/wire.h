@@ -63,9 +63,14 @@ typedef struct {
 } UCP_WIRE ucp_wire_key_t;
 
 enum {
-    UCP_OFFER_PACKED  = UCS_BIT(0), /* in an RTS: as in ucp_wire_tag_first_t */
-    UCP_OFFER_STRIPED = UCS_BIT(1)  /* DATA may take several lanes; a DONE then answers it */
+    UCP_OFFER_PACKED   = UCS_BIT(0), /* in an RTS: as in ucp_wire_tag_first_t */
+    UCP_OFFER_STRIPED  = UCS_BIT(1), /* DATA may take several lanes; a DONE then answers it */
+    UCP_OFFER_CONFIRM  = UCS_BIT(2), /* in an RTS: the access outlasts the lanes; see rndv.h */
+    UCP_OFFER_EXPORTED = UCS_BIT(3), /* in an RTS: device memory's address and export follow */
+    UCP_OFFER_TAKEN    = UCS_BIT(4)  /* in an RTR: the data is here, and only a DONE is wanted */
 };
+
+#define UCP_WIRE_EXPORT_SIZE 114
 
 /* One end's part in a rendezvous. Only `num_keys` keys are sent. */
 typedef struct {
@@ -75,6 +80,7 @@ typedef struct {
     uint8_t flags;
     uint8_t num_keys;
     ucp_wire_key_t keys[UCP_MAX_RAILS];
+    char room[UCP_WIRE_EXPORT_SIZE]; /* an export lies right behind the last key */
 } UCP_WIRE ucp_wire_offer_t;
 
 enum {
@@ -134,7 +140,18 @@ UCS_INLINE uint64_t ucp_wire_word(const void *data)
 
 UCS_INLINE size_t ucp_wire_offer_size(const ucp_wire_offer_t *offer)
 {
-    return offsetof(ucp_wire_offer_t, keys) + offer->num_keys * sizeof(ucp_wire_key_t);
+    return offsetof(ucp_wire_offer_t, keys) + offer->num_keys * sizeof(ucp_wire_key_t) +
+           (offer->flags & UCP_OFFER_EXPORTED ? UCP_WIRE_EXPORT_SIZE : 0);
+}
+
+UCS_INLINE bool ucp_wire_offer_has_domain(const ucp_wire_offer_t *offer, uint64_t domain_id)
+{
+    for (unsigned i = 0; i < offer->num_keys; i++) {
+        if (offer->keys[i].domain_id == domain_id) {
+            return true;
+        }
+    }
+    return false;
 }
 
 UCS_INLINE bool ucp_wire_offer_is_valid(const ucp_wire_offer_t *offer, size_t size)

@@ -37,12 +37,14 @@ typedef struct {
 } ucp_former_t;
 
 typedef struct ucp_worker {
-    bool is_locking;     /* UCS_THREAD_MODE_MULTI */
-    bool attention;      /* `needy` or `deferred` may have entries */
-    bool armed;          /* somebody may be asleep on the event descriptor */
-    bool is_stepped_out; /* a progress call is copying, and has let go of the lock */
-    bool is_inherited;   /* this is a forked child's copy, which must not touch the lanes */
-    ucs_status_t loss;   /* of work that no flush of the worker has reported */
+    bool is_locking;      /* UCS_THREAD_MODE_MULTI */
+    bool attention;       /* `needy` or `deferred` may have entries */
+    bool armed;           /* somebody may be asleep on the event descriptor */
+    bool is_stepped_out;  /* a progress call is copying, and has let go of the lock */
+    bool is_inherited;    /* this is a forked child's copy, which must not touch the lanes */
+    ucs_status_t loss;    /* of work that no flush of the worker has reported */
+    ucs_gpu_watch_t gate; /* stirred if a call must lock, or look for device memory */
+    ucs_gpu_watch_t gpu_watch;
     ucs_lock_t lock;
     ucs_mpool_t requests;
     uint64_t fence_epoch;
@@ -83,7 +85,8 @@ typedef struct ucp_worker {
     uint64_t
         touched_token; /* of the region that it is serving now, or 0; an unmap waits for that */
 
-    struct ucp_cm *cm; /* made by the first listener or client */
+    struct ucp_cm *cm;   /* made by the first listener or client */
+    struct ucp_gpu *gpu; /* made by the first device buffer */
     uct_poller_t chores;
     unsigned dumps_seen;
     int signal_fd;
@@ -113,6 +116,12 @@ UCS_INLINE bool ucp_worker_is_in_callback(const ucp_worker_t *worker)
 void ucp_worker_enlist(ucp_worker_t *worker);
 void ucp_worker_delist(ucp_worker_t *worker);
 void ucp_workers_visit(void (*visit)(ucp_worker_t *worker, void *arg), void *arg);
+
+/* Whether a call may touch its buffer and the worker with no more ado. */
+UCS_INLINE bool ucp_worker_is_plain(const ucp_worker_t *worker)
+{
+    return !ucs_gpu_is_stirred(&worker->gate);
+}
 
 UCS_INLINE void ucp_worker_lock(ucp_worker_t *worker)
 {

@@ -1,6 +1,8 @@
 /* A connection's life, and its notices. */
 #include "flush.h"
 
+#include <ucs/gpu/queue.h>
+
 #include <stdlib.h>
 
 const ucp_conn_t ucp_conn_unused;
@@ -157,8 +159,21 @@ void ucp_conn_notify(ucp_conn_t *conn, uint8_t set_flags, uint8_t clear_flags)
     }
 }
 
+void ucp_conn_land_puts(ucp_conn_t *conn)
+{
+    ucp_order_t *order = &conn->order;
+
+    if (ucs_unlikely(order->landing != NULL)) {
+        if (ucs_gpu_queue_settle(order->landing, order->landing_since) != UCS_OK) {
+            order->refused_write = UCS_ERR_IO_ERROR;
+        }
+        order->landing = NULL;
+    }
+}
+
 ucs_status_t ucp_conn_send_notice(ucp_conn_t *conn)
 {
+    ucp_conn_land_puts(conn);
     ucp_wire_notice_t notice = {UCP_WIRE_VERSION,
                                 conn->notice_flags,
                                 conn->order.refused_write,

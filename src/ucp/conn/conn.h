@@ -84,6 +84,7 @@ struct ucp_conn {
     uct_lane_t *lanes[UCP_MAX_LANES];
     ucp_dialing_t dialing;
     ucp_rails_t rails;
+    unsigned num_copies; /* on a device, which closing the lanes does not end */
     ucs_time_t teardown_at;
     ucp_request_t *close_request;
 
@@ -153,6 +154,8 @@ void ucp_conn_dispatch(ucp_conn_t *conn);
 void ucp_conn_need_attention(ucp_conn_t *conn);
 void ucp_conn_notify(ucp_conn_t *conn, uint8_t set_flags, uint8_t clear_flags);
 ucs_status_t ucp_conn_send_notice(ucp_conn_t *conn);
+/* Waits until the peer's puts are on the device. */
+void ucp_conn_land_puts(ucp_conn_t *conn);
 
 UCS_INLINE bool ucp_conn_can_send(const ucp_conn_t *conn)
 {

@@ -75,8 +75,9 @@ bool ucp_conn_needs_no_record(ucp_conn_t *conn)
 {
     ucp_order_t *order = &conn->order;
 
-    order->may_be_overtaken &=
-        !ucs_list_is_empty(&order->issued) || order->puts.done != order->puts.begun;
+    order->may_be_overtaken &= !ucs_list_is_empty(&order->issued) ||
+                               order->puts.done != order->puts.begun ||
+                               (order->writes_may_lag && order->writes_acked != order->writes_sent);
     return !order->may_be_overtaken && (order->sends.begun != order->sends.asked ||
                                         conn->lane->iface->transport->flush == NULL);
 }

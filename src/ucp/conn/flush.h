@@ -102,7 +102,8 @@ UCS_INLINE bool ucp_fence_allows(ucp_conn_t *conn, const ucp_request_t *request,
         conn->order.clean_epoch  = epoch;
         conn->order.fence_writes = conn->order.writes_sent;
     }
-    return by_message || ucp_conn_has_acked(conn, conn->order.fence_writes);
+    return (by_message && !conn->order.writes_may_lag) ||
+           ucp_conn_has_acked(conn, conn->order.fence_writes);
 }
 
 /* Takes a connection with nothing under way off the worker's list. */

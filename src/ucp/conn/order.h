@@ -23,6 +23,7 @@ typedef struct {
     bool is_dirty;         /* on the worker's list, or failed; other threads may look */
     bool may_be_overtaken; /* something is under way that a message could pass */
     bool has_lost_work;
+    bool writes_may_lag;        /* they are for a device, which later messages do not wait for */
     ucs_status_t refused_write; /* to tell the peer */
     ucs_status_t write_status;  /* told by the peer, for the next flush */
     uint32_t writes_sent;       /* as messages, which notices acknowledge */
@@ -32,8 +33,10 @@ typedef struct {
     uint64_t clean_epoch;  /* all operations from before this fence are complete, but for those */
     ucs_list_t issued;     /* what a flush waits for, oldest first, by `order` */
     ucs_list_t dirty_link;
-    ucp_rounds_t puts;  /* injected ones, for the lane's `settle` */
-    ucp_rounds_t sends; /* for the lane's `flush` */
+    ucp_rounds_t puts;             /* injected ones, for the lane's `settle` */
+    ucp_rounds_t sends;            /* for the lane's `flush` */
+    struct ucs_gpu_queue *landing; /* has puts of the peer's that are counted and not in place */
+    uint64_t landing_since;
 } ucp_order_t;
 
 #endif

@@ -86,6 +86,7 @@ void ucp_conn_teardown(ucp_conn_t *conn, ucs_status_t status)
         return;
     }
     ucp_conn_abort(conn, status);
+    ucp_conn_land_puts(conn);
     conn->order.has_lost_work |= ucp_conn_has_open_writes(conn);
     if (!ucp_ep_awaits_owner(conn->ep)) {
         conn->ep->flags |= UCP_EP_UNPAIRED;
@@ -192,7 +193,7 @@ unsigned ucp_conn_attend(ucp_conn_t *conn, bool is_quiet)
         bool had_lost_work = conn->order.has_lost_work;
         ucp_conn_teardown(conn, conn->status);
         ucp_conn_report_failure(conn, had_lost_work);
-    } else if (conn->num_lanes == 0) {
+    } else if (conn->num_lanes == 0 && conn->num_copies == 0) {
         ucp_conn_bury(conn);
     }
     return 1;

@@ -4,6 +4,7 @@
 #include <ucp/base/request.h>
 #include <ucp/rma/mem.h>
 #include <ucs/debug/log.h>
+#include <ucs/gpu/cache.h>
 #include <ucs/host/random.h>
 
 #include <stdlib.h>
@@ -93,6 +94,7 @@ ucs_status_t ucp_init_version(unsigned api_major, unsigned api_minor, const ucp_
     if (context->config.atomic_mode == UCP_ATOMIC_MODE_DEVICE) {
         ucp_context_keep_atomic_domain(context);
     }
+    context->gpu = ucs_gpu_select(context->settings);
     ucp_report_context(context->config.report);
     *context_p = context;
     return UCS_OK;
@@ -101,6 +103,9 @@ ucs_status_t ucp_init_version(unsigned api_major, unsigned api_minor, const ucp_
 void ucp_cleanup(ucp_context_h context)
 {
     ucp_mem_release_all(context);
+    if (context->gpu.types != 0) {
+        ucs_gpu_cache_purge();
+    }
     uct_domains_close(&context->domains);
     ucs_config_destroy(context->settings);
     pthread_mutex_destroy(&context->regions_lock);
@@ -116,7 +121,7 @@ ucs_status_t ucp_context_query(ucp_context_h context, ucp_context_attr_t *attr)
         attr->thread_mode = context->is_shared ? UCS_THREAD_MODE_MULTI : UCS_THREAD_MODE_SINGLE;
     }
     if (attr->field_mask & UCP_ATTR_FIELD_MEMORY_TYPES) {
-        attr->memory_types = UCS_BIT(UCS_MEMORY_TYPE_HOST);
+        attr->memory_types = UCS_BIT(UCS_MEMORY_TYPE_HOST) | context->gpu.types;
     }
     if (attr->field_mask & UCP_ATTR_FIELD_NAME) {
         memcpy(attr->name, context->name, sizeof(attr->name));

@@ -3,6 +3,7 @@
 
 #include <ucp/base/report.h>
 #include <ucp/cm/cm.h>
+#include <ucp/gpu/direct.h>
 #include <ucs/settings/values.h>
 
 #include <stdlib.h>
@@ -44,6 +45,7 @@ static void ucp_print_path(FILE *stream, const ucp_ep_t *ep, const uct_iface_t *
         ucp_protocol_print(stream, "allocated memory:", &path, UCP_OPERATION_PUT, UCP_LAYOUT_FLAT,
                            UCP_LAYOUT_MAPPED);
     }
+    ucp_gpu_print_path(stream, ep, iface);
     if (!can_get && iface->transport->get != NULL) {
         fprintf(stream,
                 "#   no zero-copy: it is left out of UCX_TLS or denied; see ucx_info --check\n");
@@ -103,6 +105,10 @@ void ucp_context_print_info(ucp_context_h context, FILE *stream)
             fprintf(stream, "#      resource %-2u :  md %-2u dev %-2u flags -- %s/%s\n", index++, i,
                     i, domain->resources[j].transport, domain->resources[j].device);
         }
+    }
+    for (unsigned i = 0; i < (context->gpu.types != 0) + (unsigned)context->gpu.has_ipc; i++) {
+        fprintf(stream, "#      resource %-2u :  md %-2u dev %-2u flags -- cuda_%s/cuda\n", index++,
+                context->domains.count + i, context->domains.count, i == 0 ? "copy" : "ipc");
     }
     fprintf(stream, "#\n");
 }

@@ -4,6 +4,7 @@
 #include <ucp/am/am.h>
 #include <ucp/base/report.h>
 #include <ucp/cm/cm.h>
+#include <ucp/gpu/gpu.h>
 #include <ucp/proto/eager.h>
 #include <ucp/proto/rndv.h>
 #include <ucp/rma/rma.h>
@@ -19,9 +20,17 @@ typedef struct {
 
 _Static_assert(offsetof(ucp_whole_worker_t, tags) == sizeof(ucp_worker_t), "see ucp_worker_tags");
 
-static const ucp_feature_t *const ucp_features[] = {
-    &ucp_conn_feature, &ucp_eager_feature,  &ucp_rndv_feature, &ucp_tag_feature,  &ucp_am_feature,
-    &ucp_cm_feature,   &ucp_stream_feature, &ucp_rma_feature,  &ucp_info_feature, NULL};
+static const ucp_feature_t *const ucp_features[] = {&ucp_conn_feature,
+                                                    &ucp_eager_feature,
+                                                    &ucp_rndv_feature,
+                                                    &ucp_tag_feature,
+                                                    &ucp_am_feature,
+                                                    &ucp_cm_feature,
+                                                    &ucp_stream_feature,
+                                                    &ucp_rma_feature,
+                                                    &ucp_gpu_feature,
+                                                    &ucp_info_feature,
+                                                    NULL};
 
 static void ucp_worker_step_out(uct_worker_t *uct)
 {

@@ -76,6 +76,24 @@ static ucs_status_t ucp_data_init_iov(ucp_data_t *data, const ucp_dt_iov_t *iov,
     return UCS_OK;
 }
 
+static ucs_status_t ucp_data_init_device(ucp_data_t *data, const void *buffer, size_t count,
+                                         const ucp_request_param_t *param, bool is_send)
+{
+    const ucp_device_param_t *resolved = ucs_container_of(param, const ucp_device_param_t, param);
+    ucs_status_t status                = UCS_OK;
+    size_t length;
+
+    if (ucp_datatype_is_bytes(ucp_param_datatype(param), count, &length)) {
+        ucp_data_init_bytes(data, buffer, length);
+    } else {
+        status = ucp_data_init_iov(data, buffer, count);
+    }
+    if (status == UCS_OK && (status = resolved->adopt(data, resolved, is_send)) != UCS_OK) {
+        ucp_data_init_bytes(data, NULL, 0);
+    }
+    return status;
+}
+
 ucs_status_t ucp_data_init_other(ucp_data_t *data, const void *buffer, size_t count,
                                  const ucp_request_param_t *param, bool is_send)
 {
@@ -85,7 +103,11 @@ ucs_status_t ucp_data_init_other(ucp_data_t *data, const void *buffer, size_t co
     ucp_data_init_bytes(data, NULL, 0);
     if ((param->op_attr_mask & UCP_OP_ATTR_FIELD_MEMORY_TYPE) &&
         !ucp_memory_type_is_host(param->memory_type)) {
-        ucs_error("memory type %d is not supported: copy the data to host memory",
+        if (param->memory_type == UCP_MEMORY_TYPE_RESOLVED) {
+            return ucp_data_init_device(data, buffer, count, param, is_send);
+        }
+        ucs_error("memory type %d is not served: only CUDA's are, with its driver loaded, and "
+                  "unless UCX_TLS turns them off",
                   param->memory_type);
         return UCS_ERR_UNSUPPORTED;
     }
@@ -147,6 +169,9 @@ size_t ucp_data_pack(void *dest, size_t length, void *arg)
         ucs_copy(dest, data->buffer + data->offset, length);
     } else if (data->kind == UCP_DATA_IOV) {
         ucp_data_copy_iov(data, dest, length, true);
+    } else if (data->kind >= UCP_DATA_DEVICE) {
+        data->device->move(data, dest, length, true);
+        length = data->status == UCS_OK ? length : 0;
     } else {
         size_t packed =
             data->generic.type->ops.pack(data->generic.state, data->offset, dest, length);
@@ -167,6 +192,8 @@ void ucp_data_unpack_other(ucp_data_t *data, const void *source, size_t length)
 {
     if (data->kind == UCP_DATA_IOV) {
         ucp_data_copy_iov(data, (char *)source, length, false);
+    } else if (data->kind >= UCP_DATA_DEVICE) {
+        data->device->move(data, (char *)source, length, false);
     } else if (length > 0 && data->status == UCS_OK) {
         data->status =
             data->generic.type->ops.unpack(data->generic.state, data->offset, source, length);
@@ -194,6 +221,8 @@ ucs_status_t ucp_data_finish(ucp_data_t *data, ucs_status_t status)
     if (data->kind == UCP_DATA_STAGED || data->kind == UCP_DATA_GENERIC) {
         data->generic.type->ops.finish(data->generic.state);
         ucp_generic_type_release(data->generic.type);
+    } else if (data->kind >= UCP_DATA_DEVICE) {
+        data->device->finish(data);
     }
     data->kind = UCP_DATA_CONTIG;
     return status == UCS_OK ? data->status : status;

@@ -10,7 +10,9 @@ typedef enum {
     UCP_DATA_CONTIG,
     UCP_DATA_STAGED, /* our own copy, unpacked by a generic datatype at the end */
     UCP_DATA_IOV,
-    UCP_DATA_GENERIC
+    UCP_DATA_GENERIC,   /* from here on, a pack may give fewer bytes than it is asked for */
+    UCP_DATA_DEVICE,    /* one run at `buffer`, which the CPU must not touch */
+    UCP_DATA_DEVICE_IOV /* an iov with some such run */
 } ucp_data_kind_t;
 
 typedef struct {
@@ -19,12 +21,12 @@ typedef struct {
     unsigned users;
 } ucp_generic_type_t;
 
-typedef struct {
+typedef struct ucp_data {
     char *buffer;
     size_t length;
     size_t offset;
     uint8_t kind;
-    ucs_status_t status; /* the first failure of a generic datatype */
+    ucs_status_t status; /* the first failure of a generic datatype or a device */
     uint16_t empty_packs;
     union {
         struct {
@@ -35,8 +37,25 @@ typedef struct {
             ucp_generic_type_t *type;
             void *state;
         } generic;
+        struct ucp_device_data *device;
     };
 } ucp_data_t;
+
+/* ucp/gpu extends both of these. */
+typedef struct ucp_device_data {
+    void (*move)(ucp_data_t *data, char *flat, size_t length, bool is_pack);
+    void (*finish)(ucp_data_t *data);
+} ucp_device_data_t;
+
+typedef struct ucp_device_param {
+    ucp_request_param_t param; /* whose memory type is UCP_MEMORY_TYPE_RESOLVED */
+    ucs_status_t (*adopt)(ucp_data_t *data, const struct ucp_device_param *param, bool is_send);
+} ucp_device_param_t;
+
+#define UCP_MEMORY_TYPE_RESOLVED ((ucs_memory_type_t)0x6b3d59e1) /* no caller's hint */
+
+#define UCP_REMOTE_LAYOUT_FIELDS \
+    (UCP_OP_ATTR_FIELD_REMOTE_DATATYPE | UCP_OP_ATTR_FIELD_REMOTE | UCP_OP_ATTR_FIELD_REMOTE_COUNT)
 
 UCS_INLINE ucp_datatype_t ucp_param_datatype(const ucp_request_param_t *param)
 {

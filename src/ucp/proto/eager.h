@@ -10,11 +10,11 @@ extern const ucp_feature_t ucp_eager_feature;
 /* A longer message goes as fragments, which the receiver can place with no copy. */
 #define UCP_MAX_WHOLE (16 * UCS_KIB)
 
-/* Whether `length` bytes can follow an 8-byte header in one message. A generic datatype may pack
- * less than it is asked for, so it never can. */
+/* Whether `length` bytes can follow an 8-byte header in one message. A generic datatype or a device
+ * may pack less than it is asked for, so it never can. */
 UCS_INLINE bool ucp_eager_fits(const ucp_request_t *request, size_t length)
 {
-    return request->data.kind != UCP_DATA_GENERIC &&
+    return request->data.kind < UCP_DATA_GENERIC &&
            length <= ucs_min(request->conn->lane->max_message - sizeof(uint64_t), UCP_MAX_WHOLE);
 }
 

@@ -3,6 +3,8 @@
 #include "eager.h"
 #include "zcopy.h"
 
+#include <ucp/gpu/direct.h>
+
 #define UCP_DATA_STRIPE (256 * UCS_KIB)
 
 static const ucp_core_config_t *ucp_rndv_config(const ucp_request_t *request)
@@ -32,10 +34,12 @@ static ucs_status_t ucp_rndv_begin_offer(ucp_request_t *request, ucp_wire_offer_
 
 static void ucp_rndv_take_offer(ucp_request_t *request, const ucp_wire_offer_t *offer)
 {
-    request->peer_id     = offer->id;
-    request->era         = offer->era;
-    request->num_keys    = offer->num_keys;
-    request->offer_flags = ucp_data_is_flat(&request->data) ? offer->flags & UCP_OFFER_STRIPED : 0;
+    request->peer_id  = offer->id;
+    request->era      = offer->era;
+    request->num_keys = offer->num_keys;
+    request->offer_flags =
+        offer->flags &
+        (UCP_OFFER_CONFIRM | (ucp_data_is_flat(&request->data) ? UCP_OFFER_STRIPED : 0));
     memcpy(request->keys, offer->keys, offer->num_keys * sizeof(ucp_wire_key_t));
 }
 
@@ -91,6 +95,8 @@ ucs_status_t ucp_rndv_offer(ucp_request_t *request, ucp_wire_offer_t *offer)
     ucs_status_t status = ucp_rndv_begin_offer(request, offer);
     if (ucp_rndv_protocol(request, true) != UCP_PROTOCOL_RNDV_MESSAGES) {
         ucp_zcopy_lend(request, offer, UCT_ACCESS_READ);
+    } else if (request->data.kind == UCP_DATA_DEVICE) {
+        ucp_gpu_lend(request, offer);
     }
     return status;
 }
@@ -205,6 +211,11 @@ static void ucp_rndv_handle_rtr(uct_lane_t *lane, const void *data, size_t lengt
         return;
     }
     ucp_rndv_take_offer(request, offer);
+    if (offer->flags & UCP_OFFER_TAKEN) {
+        ucp_conn_note_sent(conn);
+        ucp_request_continue(request, UCP_STATE_PUTTING, ucp_rndv_advance_done);
+        return;
+    }
     if (ucp_rndv_protocol(request, request->num_keys > 0) != UCP_PROTOCOL_RNDV_MESSAGES) {
         ucp_request_continue(request, UCP_STATE_PUTTING, ucp_rndv_advance_put);
         return;
@@ -258,8 +269,10 @@ static ucs_status_t ucp_rndv_advance_rtr(ucp_request_t *request)
     status = ucp_conn_send(request->conn, UCP_MSG_RTR, &request->peer_id, sizeof(uint64_t), &offer,
                            ucp_wire_offer_size(&offer));
     if (status == UCS_OK) {
-        request->flags |= UCP_REQUEST_EXPOSED | (offer.num_keys > 0 ? UCP_REQUEST_UNACKED : 0) |
-                          (offer.flags & UCP_OFFER_STRIPED ? UCP_REQUEST_REPEATABLE : 0);
+        request->flags |=
+            UCP_REQUEST_EXPOSED |
+            (offer.num_keys > 0 || (offer.flags & UCP_OFFER_TAKEN) ? UCP_REQUEST_UNACKED : 0) |
+            (offer.flags & UCP_OFFER_STRIPED ? UCP_REQUEST_REPEATABLE : 0);
         request->era = request->conn->rails.repeated_era;
         ucp_request_wait(request, UCP_STATE_RTR_SENT);
     }
@@ -269,6 +282,10 @@ static ucs_status_t ucp_rndv_advance_rtr(ucp_request_t *request)
 static void ucp_rndv_on_got(ucp_request_t *request)
 {
     if (ucp_zcopy_was_refused(request)) {
+        ucp_request_continue(request, UCP_STATE_RTR_QUEUED, ucp_rndv_advance_rtr);
+    } else if (ucs_unlikely(request->offer_flags & UCP_OFFER_CONFIRM)) {
+        request->offer_flags = UCP_OFFER_TAKEN;
+        request->num_keys    = 0;
         ucp_request_continue(request, UCP_STATE_RTR_QUEUED, ucp_rndv_advance_rtr);
     } else {
         ucp_rndv_acknowledge(request);
@@ -293,7 +310,12 @@ void ucp_rndv_receive(ucp_request_t *request, ucp_conn_t *conn, const ucp_wire_o
     ucp_rndv_take_offer(request, offer);
     if (request->data.length == 0) {
         ucp_rndv_acknowledge(request);
-    } else if (ucp_rndv_protocol(request, request->num_keys > 0) == UCP_PROTOCOL_RNDV_READ) {
+    } else if ((offer->flags & UCP_OFFER_EXPORTED) && ucp_gpu_reach_offer(request, offer)) {
+        ucp_gpu_copy(request, false);
+        ucp_request_drain(request, UCP_STATE_GETTING, ucp_rndv_on_got);
+    } else if (ucp_rndv_protocol(request, request->num_keys > 0) == UCP_PROTOCOL_RNDV_READ ||
+               (request->data.kind == UCP_DATA_DEVICE && request->num_keys > 0 &&
+                conn->path.rendezvous != UCP_PROTOCOL_RNDV_MESSAGES)) {
         ucp_request_continue(request, UCP_STATE_GETTING, ucp_rndv_advance_get);
     } else {
         ucp_request_continue(request, UCP_STATE_RTR_QUEUED, ucp_rndv_advance_rtr);

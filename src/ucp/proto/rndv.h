@@ -4,6 +4,9 @@
  *   the receiver sends an RTR with keys; the sender puts the data, and sends DONE
  *   the receiver sends an RTR; the sender sends DATA, which a DONE answers if it was striped
  *
+ * A peer can read device memory even after a teardown has given the buffer back. So a receiver that
+ * has got it sends an RTR that says so, and completes on the DONE, which only a live send answers.
+ *
  * DATA and DONE also answer one-sided operations that went as messages. */
 #ifndef UCP_PROTO_RNDV_H_
 #define UCP_PROTO_RNDV_H_

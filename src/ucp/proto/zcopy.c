@@ -1,5 +1,7 @@
 #include "zcopy.h"
 
+#include <ucp/gpu/direct.h>
+
 #define UCP_MIN_STRIPE (64 * UCS_KIB)
 
 typedef struct {
@@ -82,6 +84,11 @@ ucs_status_t ucp_zcopy_advance(ucp_request_t *request, const ucp_zcopy_t *zcopy)
                                             ucs_min(ucp_data_left(data), ucs_min(stripe, rail->lane->max_rma)),
                                             {rail->key->address + data->offset, rail->key->key},
                                             ucp_zcopy_local(zcopy, data, rail->lane)};
+        if (ucs_unlikely(data->kind == UCP_DATA_DEVICE) &&
+            !ucp_gpu_register(request, rail->lane, zcopy->is_put, &rma.local)) {
+            request->comp.status = UCS_ERR_UNSUPPORTED;
+            break;
+        }
         ucs_status_t status =
             ucp_request_posted(request, (zcopy->is_put ? transport->put : transport->get)(
                                             rail->lane, &rma, ucp_request_post(request)));
@@ -109,16 +116,6 @@ bool ucp_zcopy_was_refused(ucp_request_t *request)
     return true;
 }
 
-static bool ucp_offer_has_domain(const ucp_wire_offer_t *offer, uint64_t domain_id)
-{
-    for (unsigned i = 0; i < offer->num_keys; i++) {
-        if (offer->keys[i].domain_id == domain_id) {
-            return true;
-        }
-    }
-    return false;
-}
-
 void ucp_zcopy_lend(ucp_request_t *request, ucp_wire_offer_t *offer, unsigned access)
 {
     const ucp_conn_t *conn = request->conn;
@@ -131,7 +128,7 @@ void ucp_zcopy_lend(ucp_request_t *request, ucp_wire_offer_t *offer, unsigned ac
         /* A rail that has yet to connect may be left out, with no new era to void its keys. */
         if (lane == NULL || lane->iface->transport->get == NULL ||
             (lane->caps == 0 && ucp_lane_is_rail(lane)) ||
-            ucp_offer_has_domain(offer, lane->iface->domain->id)) {
+            ucp_wire_offer_has_domain(offer, lane->iface->domain->id)) {
             continue;
         }
         if (lane->iface->transport->lend != NULL) {

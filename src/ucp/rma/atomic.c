@@ -1,6 +1,7 @@
 /* Atomic operations: by the CPU, by the adapter, or as messages. */
 #include "rma.h"
 
+#include <ucp/gpu/gpu.h>
 #include <ucp/proto/zcopy.h>
 
 #define UCP_OWN_FETCHES_PER_WAIT 16
@@ -23,7 +24,7 @@ static void ucp_atomic_on_device_answer(ucp_request_t *request)
         wire->compare = *ucp_atomic_old_value(request);
         ucp_request_continue(request, UCP_STATE_GETTING, ucp_atomic_advance_on_device);
     } else {
-        ucp_access_copy(request->data.buffer, ucp_atomic_old_value(request), request->data.length);
+        ucp_atomic_reply(&request->data, ucp_atomic_old_value(request));
         ucp_request_finish(request);
     }
 }
@@ -78,11 +79,10 @@ static bool ucp_atomic_should_wait(const ucp_ep_t *ep, ucp_rkey_t *rkey, uint32_
            ++rkey->own_fetches % UCP_OWN_FETCHES_PER_WAIT == 0;
 }
 
-static UCS_NOINLINE ucs_status_ptr_t ucp_atomic_start(ucp_ep_t *ep,
-                                                      const ucp_wire_atomic_t *operation,
-                                                      void *reply, ucp_rkey_t *rkey,
-                                                      const ucp_request_param_t *param,
-                                                      ucp_request_style_t style)
+static UCS_NOINLINE ucs_status_ptr_t
+ucp_atomic_start(ucp_ep_t *ep, const ucp_wire_atomic_t *operation, void *reply,
+                 const ucs_gpu_memory_t *reply_memory, ucp_rkey_t *rkey,
+                 const ucp_request_param_t *param, ucp_request_style_t style)
 {
     ucp_wire_atomic_t wire = *operation;
     bool is_quiet          = reply == NULL && !(param->op_attr_mask & UCP_OP_ATTR_FLAG_NO_IMM_CMPL);
@@ -111,6 +111,10 @@ static UCS_NOINLINE ucs_status_ptr_t ucp_atomic_start(ucp_ep_t *ep,
         return UCS_STATUS_PTR(UCS_ERR_NO_MEMORY);
     }
     ucp_data_init_bytes(&request->data, reply, reply != NULL ? wire.size : 0);
+    if (ucs_unlikely(reply_memory != NULL) &&
+        (status = ucp_gpu_adopt(&request->data, ep->worker, reply_memory)) != UCS_OK) {
+        return ucp_request_refuse(request, status);
+    }
     request->rma.memh = NULL;
     uint32_t mask     = param->op_attr_mask;
     if (reply != NULL && by_message && !(mask & UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) &&
@@ -129,6 +133,33 @@ static UCS_NOINLINE ucs_status_ptr_t ucp_atomic_start(ucp_ep_t *ep,
     return is_quiet ? ucp_param_result(param, UCS_PTR_RAW_STATUS(result)) : result;
 }
 
+/* The operand and the reply buffer may each be on a device. A hint speaks of the operand. */
+static UCS_NOINLINE ucs_status_ptr_t ucp_atomic_start_anywhere(
+    ucp_ep_t *ep, ucp_atomic_op_t op, const void *operand, void *reply, size_t size,
+    uint64_t address, ucp_rkey_t *rkey, const ucp_request_param_t *param, ucp_request_style_t style)
+{
+    ucs_gpu_memory_t operand_memory = {0}, reply_memory = {0};
+    uint64_t value = 0, swap = 0;
+
+    UCP_WORKER_GUARD(ep->worker);
+    if (!(param->op_attr_mask & UCP_OP_ATTR_FIELD_MEMORY_TYPE) ||
+        param->memory_type != UCS_MEMORY_TYPE_HOST) {
+        ucp_gpu_detect(ep->worker, operand, &operand_memory);
+    }
+    bool replies_to_device = reply != NULL && ucp_gpu_detect(ep->worker, reply, &reply_memory);
+    ucs_status_t status =
+        ucp_gpu_move_now(ep->worker, &operand_memory, (void *)operand, &value, size, true);
+    if (status == UCS_OK && op == UCP_ATOMIC_OP_CSWAP) {
+        status = ucp_gpu_move_now(ep->worker, &reply_memory, reply, &swap, size, true);
+    }
+    if (status != UCS_OK) {
+        return ucp_param_result(param, status);
+    }
+    ucp_wire_atomic_t wire = ucp_atomic_wire(op, &value, &swap, size, address);
+    return ucp_atomic_start(ep, &wire, reply, replies_to_device ? &reply_memory : NULL, rkey, param,
+                            style);
+}
+
 UCS_INLINE ucs_status_ptr_t ucp_atomic_inline(ucp_ep_t *ep, ucp_atomic_op_t op, const void *operand,
                                               void *reply, size_t size, uint64_t address,
                                               ucp_rkey_t *rkey, const ucp_request_param_t *param,
@@ -143,8 +174,13 @@ UCS_INLINE ucs_status_ptr_t ucp_atomic_inline(ucp_ep_t *ep, ucp_atomic_op_t op, 
     }
     if (ucs_unlikely(rkey == NULL || (param->op_attr_mask & UCP_OP_ATTR_FLAG_NO_IMM_CMPL) ||
                      !ucp_rma_is_direct(ep, rkey, rkey->shared, address, size))) {
+        ucp_rkey_renew_watch(rkey, ep->worker);
+        if (ucp_gpu_may_be_used(ep->worker)) {
+            return ucp_atomic_start_anywhere(ep, op, operand, reply, size, address, rkey, param,
+                                             style);
+        }
         ucp_wire_atomic_t wire = ucp_atomic_wire(op, operand, reply, size, address);
-        return ucp_atomic_start(ep, &wire, reply, rkey, param, style);
+        return ucp_atomic_start(ep, &wire, reply, NULL, rkey, param, style);
     }
     ucp_wire_atomic_t wire = ucp_atomic_wire(op, operand, reply, size, address);
     uint64_t old =
@@ -155,6 +191,17 @@ UCS_INLINE ucs_status_ptr_t ucp_atomic_inline(ucp_ep_t *ep, ucp_atomic_op_t op, 
     return ucp_param_result(param, UCS_OK);
 }
 
+/* 0 unless the operand is one element in device memory that is served. */
+static UCS_COLD size_t ucp_atomic_hinted_size(const ucp_ep_t *ep, const ucp_request_param_t *param)
+{
+    size_t size;
+
+    return ucp_datatype_is_bytes(ucp_param_datatype(param), 1, &size) &&
+                   ucp_context_serves(ep->worker->context, param->memory_type)
+               ? size
+               : 0;
+}
+
 ucs_status_ptr_t ucp_atomic_op_nbx(ucp_ep_h ep, ucp_atomic_op_t opcode, const void *buffer,
                                    size_t count, uint64_t remote_addr, ucp_rkey_h rkey,
                                    const ucp_request_param_t *param)
@@ -163,7 +210,7 @@ ucs_status_ptr_t ucp_atomic_op_nbx(ucp_ep_h ep, ucp_atomic_op_t opcode, const vo
     size_t size;
 
     if (count != 1 || !ucp_param_is_bytes(param, 1, &size)) {
-        size = 0;
+        size = count == 1 ? ucp_atomic_hinted_size(ep, param) : 0;
     }
     return ucp_atomic_inline(ep, opcode, buffer, reply, size, remote_addr, rkey, param,
                              UCP_STYLE_SEND);

@@ -3,6 +3,7 @@
 #include "rkey.h"
 
 #include <ucp/dt/data.h>
+#include <ucp/gpu/direct.h>
 #include <ucs/debug/log.h>
 #include <ucs/host/random.h>
 #include <ucs/host/sys.h>
@@ -66,22 +67,60 @@ static void ucp_mem_register(ucp_mem_t *mem)
     for (unsigned i = 0; i < mem->context->domains.count && access != 0 && mem->region.length > 0;
          i++) {
         uct_domain_t *domain = mem->context->domains.domains[i];
-        if (domain->transport->mem_reg != NULL &&
-            domain->transport->mem_reg(domain, (void *)mem->region.address, mem->region.length,
-                                       access, &mem->registrations[i]) != UCS_OK) {
+        if (mem->region.is_device) {
+            mem->registrations[i] = ucp_gpu_import_range(
+                domain, &mem->memory, (void *)mem->region.address, mem->region.length, access);
+        } else if (domain->transport->mem_reg != NULL &&
+                   domain->transport->mem_reg(domain, (void *)mem->region.address,
+                                              mem->region.length, access,
+                                              &mem->registrations[i]) != UCS_OK) {
             mem->registrations[i] = NULL;
         }
     }
 }
 
-static ucs_status_t ucp_mem_check_params(const ucp_mem_map_params_t *params, unsigned flags,
-                                         const void *address)
+static ucs_status_t ucp_mem_allocate_on_device(ucp_mem_t *mem, ucs_memory_type_t type)
+{
+    void *address;
+    ucs_status_t status = ucs_gpu_alloc(type, mem->region.length, &address);
+
+    if (status == UCS_OK) {
+        mem->allocated        = mem->region.length;
+        mem->region.address   = (uintptr_t)address;
+        mem->region.is_device = ucs_gpu_detect(address, &mem->memory);
+    }
+    return status;
+}
+
+/* A mapping outlives many operations, so it is worth a look whatever the hint says. */
+static ucs_status_t ucp_mem_locate(ucp_mem_t *mem, unsigned flags, ucs_memory_type_t type)
+{
+    void *address = (void *)mem->region.address;
+    ucs_gpu_memory_t memory;
+
+    if (flags & UCP_MEM_MAP_ALLOCATE) {
+        return ucp_memory_type_is_host(type)
+                   ? ucp_mem_allocate(mem, address, flags & UCP_MEM_MAP_FIXED)
+                   : ucp_mem_allocate_on_device(mem, type);
+    }
+    if (mem->context->gpu.types != 0 && *ucs_gpu_watch() != NULL &&
+        ucs_gpu_detect(address, &memory)) {
+        mem->memory           = memory;
+        mem->region.is_device = true;
+    }
+    return UCS_OK;
+}
+
+static ucs_status_t ucp_mem_check_params(const ucp_context_t *context,
+                                         const ucp_mem_map_params_t *params, unsigned flags,
+                                         const void *address, ucs_memory_type_t type)
 {
     if ((params->field_mask & UCP_MEM_MAP_PARAM_FIELD_EXPORTED_MEMH_BUFFER) ||
-        !ucp_memory_type_is_host(ucp_field(params, UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE, memory_type,
-                                           UCS_MEMORY_TYPE_HOST))) {
+        (!ucp_memory_type_is_host(type) &&
+         (!ucp_context_serves(context, type) || (flags & UCP_MEM_MAP_FIXED)))) {
         ucs_error(
-            "only this process's host memory can be mapped: no device memory or exported handle");
+            "only host memory can be mapped, and CUDA's if its driver is installed and "
+            "UCX_TLS allows: no other device memory, none at a fixed place, no exported handle");
         return UCS_ERR_UNSUPPORTED;
     }
     if (!(params->field_mask & UCP_MEM_MAP_PARAM_FIELD_LENGTH) || params->length > PTRDIFF_MAX) {
@@ -100,9 +139,11 @@ static ucs_status_t ucp_mem_check_params(const ucp_mem_map_params_t *params, uns
 ucs_status_t ucp_mem_map(ucp_context_h context, const ucp_mem_map_params_t *params,
                          ucp_mem_h *memh_p)
 {
-    unsigned flags      = ucp_field(params, UCP_MEM_MAP_PARAM_FIELD_FLAGS, flags, 0);
-    void *address       = ucp_field(params, UCP_MEM_MAP_PARAM_FIELD_ADDRESS, address, NULL);
-    ucs_status_t status = ucp_mem_check_params(params, flags, address);
+    unsigned flags = ucp_field(params, UCP_MEM_MAP_PARAM_FIELD_FLAGS, flags, 0);
+    void *address  = ucp_field(params, UCP_MEM_MAP_PARAM_FIELD_ADDRESS, address, NULL);
+    ucs_memory_type_t type =
+        ucp_field(params, UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE, memory_type, UCS_MEMORY_TYPE_HOST);
+    ucs_status_t status = ucp_mem_check_params(context, params, flags, address, type);
 
     if (status != UCS_OK) {
         return status;
@@ -116,8 +157,7 @@ ucs_status_t ucp_mem_map(ucp_context_h context, const ucp_mem_map_params_t *para
     mem->region =
         (ucp_region_t){ucs_random(), (uintptr_t)address, params->length,
                        ucp_field(params, UCP_MEM_MAP_PARAM_FIELD_PROT, prot, UCP_PROT_ALL)};
-    if ((flags & UCP_MEM_MAP_ALLOCATE) && params->length > 0 &&
-        (status = ucp_mem_allocate(mem, address, flags & UCP_MEM_MAP_FIXED)) != UCS_OK) {
+    if (params->length > 0 && (status = ucp_mem_locate(mem, flags, type)) != UCS_OK) {
         free(mem);
         return status;
     }
@@ -140,7 +180,9 @@ static void ucp_mem_release(ucp_mem_t *mem, bool frees_memory)
     if (mem->allocator != NULL) {
         mem->allocator->transport->mem_withdraw(mem->allocator, &mem->shared_key);
     }
-    if (mem->allocated > 0 && frees_memory) {
+    if (mem->allocated > 0 && frees_memory && mem->region.is_device) {
+        ucs_gpu_free((void *)mem->region.address);
+    } else if (mem->allocated > 0 && frees_memory) {
         munmap((void *)mem->region.address, mem->allocated);
     }
     free(mem);
@@ -169,6 +211,9 @@ ucs_status_t ucp_mem_unmap(ucp_context_h context, ucp_mem_h memh)
     __atomic_add_fetch(&context->unmaps, 1, __ATOMIC_SEQ_CST);
     pthread_mutex_unlock(&context->regions_lock);
     ucp_workers_visit(ucp_mem_wait_for_worker, memh);
+    if (memh->region.is_device) {
+        ucs_gpu_settle_all(); /* a put that a worker has taken may not have landed */
+    }
     ucp_mem_release(memh, true);
     return UCS_OK;
 }
@@ -228,7 +273,7 @@ ucs_status_t ucp_mem_query(ucp_mem_h memh, ucp_mem_attr_t *attr)
         attr->length = memh->region.length;
     }
     if (attr->field_mask & UCP_MEM_ATTR_FIELD_MEM_TYPE) {
-        attr->mem_type = UCS_MEMORY_TYPE_HOST;
+        attr->mem_type = (ucs_memory_type_t)memh->memory.type;
     }
     return UCS_OK;
 }
@@ -246,7 +291,8 @@ ucs_status_t ucp_mem_advise(ucp_context_h context, ucp_mem_h memh, ucp_mem_advis
         return UCS_ERR_INVALID_PARAM;
     }
     uintptr_t start = ucs_align_down((uintptr_t)params->address, ucs_page_size());
-    if (madvise((void *)start, (uintptr_t)params->address + params->length - start,
+    if (!memh->region.is_device &&
+        madvise((void *)start, (uintptr_t)params->address + params->length - start,
                 params->advice == UCP_MADV_WILLNEED ? MADV_WILLNEED : MADV_NORMAL) != 0) {
         ucs_debug("the kernel declined the advice: %m");
     }

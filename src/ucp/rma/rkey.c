@@ -3,6 +3,7 @@
 #include "mem.h"
 
 #include <ucp/conn/conn.h>
+#include <ucp/gpu/direct.h>
 #include <ucs/host/sys.h>
 
 #include <stdlib.h>
@@ -19,12 +20,15 @@ typedef struct {
     uint64_t length;
     uint64_t shared_key[2];
     uint16_t prot;
+    uint8_t is_device;
+    uint8_t is_exported; /* a ucs_gpu_export_t follows the keys */
     ucp_wire_key_t keys[];
 } UCP_WIRE ucp_rkey_body_t;
 
 static const ucp_seal_kind_t ucp_rkey_kind = {"LWrk", "remote key", sizeof(ucp_rkey_body_t),
                                               sizeof(ucp_rkey_body_t) +
-                                                  UCP_RKEY_MAX_KEYS * sizeof(ucp_wire_key_t)};
+                                                  UCP_RKEY_MAX_KEYS * sizeof(ucp_wire_key_t) +
+                                                  sizeof(ucs_gpu_export_t)};
 
 ucs_status_t ucp_rkey_pack(ucp_context_h context, ucp_mem_h memh, void **rkey_buffer_p,
                            size_t *size_p)
@@ -38,10 +42,10 @@ ucs_status_t ucp_rkey_pack(ucp_context_h context, ucp_mem_h memh, void **rkey_bu
     }
     ucp_rkey_body_t *body = (ucp_rkey_body_t *)(seal + 1);
     *body                 = (ucp_rkey_body_t){
-                        memh->context->id,          memh->allocator != NULL ? ucs_host_id() : 0,
-                        memh->region.token,         memh->region.address,
-                        memh->region.length,        {memh->shared_key.words[0], memh->shared_key.words[1]},
-                        (uint16_t)memh->region.prot};
+                        memh->context->id,           memh->allocator != NULL ? ucs_host_id() : 0,
+                        memh->region.token,          memh->region.address,
+                        memh->region.length,         {memh->shared_key.words[0], memh->shared_key.words[1]},
+                        (uint16_t)memh->region.prot, memh->region.is_device};
     for (unsigned i = 0; i < domains->count && count < UCP_RKEY_MAX_KEYS; i++) {
         uct_domain_t *domain = domains->domains[i];
         const uct_mem_t *mem = memh->registrations[i];
@@ -53,6 +57,12 @@ ucs_status_t ucp_rkey_pack(ucp_context_h context, ucp_mem_h memh, void **rkey_bu
         }
     }
     size_t length = sizeof(*body) + count * sizeof(ucp_wire_key_t);
+    if (memh->memory.type == UCS_MEMORY_TYPE_CUDA && memh->context->gpu.has_ipc) {
+        ucs_gpu_export(&memh->memory, (void *)memh->region.address, memh->region.length,
+                       (void *)((char *)body + length));
+        body->is_exported = true;
+        length += sizeof(ucs_gpu_export_t);
+    }
     ucp_seal_write(seal, &ucp_rkey_kind, length);
     *rkey_buffer_p = seal;
     *size_p        = sizeof(*seal) + length;
@@ -137,18 +147,25 @@ ucs_status_t ucp_ep_rkey_unpack(ucp_ep_h ep, const void *rkey_buffer, ucp_rkey_h
         return status;
     }
     const ucp_rkey_body_t *body = (const ucp_rkey_body_t *)(seal + 1);
-    unsigned count   = (unsigned)((seal->length - sizeof(*body)) / sizeof(ucp_wire_key_t));
+    size_t rest                 = seal->length - sizeof(*body);
+    size_t tail =
+        body->is_exported && rest >= sizeof(ucs_gpu_export_t) ? sizeof(ucs_gpu_export_t) : 0;
+    unsigned count   = (unsigned)((rest - tail) / sizeof(ucp_wire_key_t));
     ucp_rkey_t *rkey = calloc(1, sizeof(*rkey) + count * sizeof(ucp_wire_key_t));
     if (rkey == NULL) {
         return UCS_ERR_NO_MEMORY;
     }
-    rkey->region   = (ucp_region_t){body->token, body->address, body->length, body->prot};
+    rkey->region =
+        (ucp_region_t){body->token, body->address, body->length, body->prot, body->is_device};
     rkey->ep       = ep;
     rkey->context  = ep->worker->context;
     rkey->num_keys = count;
     memcpy(rkey->keys, body->keys, count * sizeof(ucp_wire_key_t));
     UCP_WORKER_GUARD(ep->worker);
-    if (!ep->worker->context->has_device_atomics) {
+    rkey->gpu_watch = __atomic_load_n(&ep->worker->gpu_watch, __ATOMIC_RELAXED);
+    if (tail > 0) {
+        rkey->window = ucp_gpu_window_open(rkey->context, &body->keys[count]);
+    } else if (!body->is_device && !ep->worker->context->has_device_atomics) {
         ucp_rkey_find_memory(rkey, ep, body);
     }
     *rkey_p = rkey;
@@ -157,6 +174,9 @@ ucs_status_t ucp_ep_rkey_unpack(ucp_ep_h ep, const void *rkey_buffer, ucp_rkey_h
 
 void ucp_rkey_destroy(ucp_rkey_h rkey)
 {
+    if (rkey != NULL && rkey->window != NULL) {
+        ucp_gpu_window_close(rkey->window);
+    }
     if (rkey != NULL && rkey->is_attached) {
         munmap(rkey->local, ucs_align_up(rkey->region.length, ucs_page_size()));
     }

@@ -9,8 +9,10 @@ typedef struct ucp_rkey {
     uint64_t readable; /* its length if it can be read there, else 0 */
     uint64_t writable;
     uint64_t shared; /* its length if peers on this host run their atomics on it too, else 0 */
+    ucs_gpu_watch_t gpu_watch; /* a copy of the worker's */
     ucp_region_t region;
-    const ucp_ep_t *ep; /* that it was unpacked for; only to compare */
+    struct ucp_gpu_window *window; /* NULL unless it is device memory that may be mapped */
+    const ucp_ep_t *ep;            /* that it was unpacked for; only to compare */
     ucp_context_t *context;
     ucp_mem_t *own; /* the region, while `local` is this context's own memory */
     ucs_list_t own_link;

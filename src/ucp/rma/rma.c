@@ -5,6 +5,7 @@
 
 #include "mem.h"
 
+#include <ucp/gpu/direct.h>
 #include <ucp/proto/eager.h>
 #include <ucp/proto/zcopy.h>
 
@@ -12,9 +13,6 @@
 #include <stdlib.h>
 
 #define UCP_PUT_PIECE (64 * UCS_KIB)
-
-#define UCP_REMOTE_LAYOUT_FIELDS \
-    (UCP_OP_ATTR_FIELD_REMOTE_DATATYPE | UCP_OP_ATTR_FIELD_REMOTE | UCP_OP_ATTR_FIELD_REMOTE_COUNT)
 
 static void ucp_rma_run_directly(ucp_request_t *request)
 {
@@ -25,7 +23,7 @@ static void ucp_rma_run_directly(ucp_request_t *request)
     ucs_data_fence();
     if (request->rma.kind >= UCP_RMA_POST) {
         uint64_t old = ucp_access_atomic(local, wire->size, wire->op, wire->value, wire->compare);
-        ucp_access_copy(data->buffer, &old, ucs_min(data->length, sizeof(old)));
+        ucp_atomic_reply(data, &old);
     } else if (ucp_data_is_flat(data)) {
         bool is_put = request->rma.kind == UCP_RMA_PUT;
         ucp_access_copy(is_put ? local : data->buffer, is_put ? data->buffer : local, data->length);
@@ -103,6 +101,15 @@ static ucs_status_t ucp_rma_advance_zcopy(ucp_request_t *request)
     return status;
 }
 
+static ucs_status_t ucp_rma_advance_copy(ucp_request_t *request)
+{
+    bool is_put = request->rma.kind == UCP_RMA_PUT;
+
+    ucp_gpu_copy(request, is_put);
+    ucp_request_drain(request, is_put ? UCP_STATE_PUTTING : UCP_STATE_GETTING, ucp_rma_on_zcopied);
+    return UCS_OK;
+}
+
 static const ucp_wire_key_t *ucp_rma_find_key(const ucp_rkey_t *rkey, const uct_lane_t *lane)
 {
     for (unsigned i = 0; i < rkey->num_keys && lane != NULL && lane->caps != 0; i++) {
@@ -130,8 +137,11 @@ static void ucp_rma_choose_keys(ucp_request_t *request, ucp_conn_t *conn, const 
         ucs_min(ucs_max(conn->worker->context->config.max_rma_rails, 1), UCP_RMA_RAILS);
     const ucp_wire_key_t *key = ucp_rma_find_key(rkey, conn->lane);
 
-    if (ucp_rma_protocol(conn, request->rma.kind, request->data.length,
-                         ucp_data_layout(&request->data), key) == UCP_PROTOCOL_MESSAGES) {
+    /* However short it is, a device buffer is better off with no staging. */
+    if (request->data.kind == UCP_DATA_DEVICE
+            ? key == NULL || conn->lane->iface->transport->mem_import == NULL
+            : ucp_rma_protocol(conn, request->rma.kind, request->data.length,
+                               ucp_data_layout(&request->data), key) == UCP_PROTOCOL_MESSAGES) {
         return;
     }
     if (wanted > 1 && !conn->rails.are_open) {
@@ -187,7 +197,8 @@ static ucs_status_t ucp_rma_advance(ucp_request_t *request)
     if (request->rma.local != NULL && ucp_rma_is_revoked(request)) {
         request->rma.local = NULL;
     }
-    bool by_message = request->rma.local == NULL && request->rma.num_keys == 0;
+    bool by_copy    = ucp_gpu_has_reached(&request->data);
+    bool by_message = request->rma.local == NULL && request->rma.num_keys == 0 && !by_copy;
     if (!ucp_fence_allows(conn, request, request->epoch, by_message)) {
         conn->is_observed = true;
         return UCS_ERR_NO_RESOURCE;
@@ -201,6 +212,7 @@ static ucs_status_t ucp_rma_advance(ucp_request_t *request)
     ucp_conn_note_overtakable(conn);
     request->era     = conn->rails.era;
     request->advance = by_message                          ? ucp_rma_advance_by_message
+                       : by_copy                           ? ucp_rma_advance_copy
                        : request->rma.kind >= UCP_RMA_POST ? ucp_atomic_advance_on_device
                                                            : ucp_rma_advance_zcopy;
     return request->advance(request);
@@ -264,6 +276,11 @@ ucs_status_ptr_t ucp_rma_start(ucp_request_t *request, ucp_ep_t *ep, const ucp_r
     }
     bool wants_keys = rkey->local == NULL && kind < UCP_RMA_POST && rkey->num_keys > 0 &&
                       ucp_ep_open(ep) == UCS_OK;
+    if (ucs_unlikely(rkey->region.is_device) && kind < UCP_RMA_POST && ucp_ep_open(ep) == UCS_OK) {
+        ep->conn->order.writes_may_lag = true;
+        wants_keys &= rkey->window == NULL ||
+                      !ucp_gpu_reach_window(request, rkey->window, wire->target.address);
+    }
     if (wants_keys && ucp_conn_can_send(ep->conn)) {
         ucp_rma_choose_keys(request, ep->conn, rkey);
         wants_keys = false;
@@ -286,7 +303,8 @@ ucs_status_ptr_t ucp_rma_start(ucp_request_t *request, ucp_ep_t *ep, const ucp_r
 UCS_INLINE bool ucp_rma_is_plain(const ucp_ep_t *ep, const ucp_rkey_t *rkey, unsigned prot,
                                  uint64_t address, size_t length)
 {
-    return rkey != NULL && rkey->local == NULL && (rkey->region.prot & prot) && length > 0 &&
+    return rkey != NULL && rkey->local == NULL && !rkey->region.is_device &&
+           (rkey->region.prot & prot) && length > 0 &&
            ucs_range_contains(rkey->region.address, rkey->region.length, address, length) &&
            ucp_conn_can_send(ep->conn);
 }
@@ -335,6 +353,8 @@ static UCS_NOINLINE ucs_status_ptr_t ucp_rma_transfer(
         ucs_error("only a put takes lists: use one get for each remote range");
         return ucp_param_result(param, UCS_ERR_INVALID_PARAM);
     }
+    UCP_GPU_RESOLVE(ep->worker, buffer, count, param);
+    ucp_rkey_renew_watch(rkey, ep->worker);
     if (kind == UCP_RMA_PUT && ucp_param_allows_shortcut(param, count, &length) &&
         ucp_rma_is_plain(ep, rkey, UCP_MEM_MAP_PROT_REMOTE_WRITE, address, length) &&
         ucp_rma_try_put(ep, buffer, length, &wire.target, rkey)) {

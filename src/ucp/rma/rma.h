@@ -28,6 +28,25 @@ ucs_status_ptr_t ucp_put_sgl(ucp_ep_t *ep, const ucp_dt_local_sgl_t *local, size
                              uint64_t address, const ucp_rkey_t *rkey,
                              const ucp_request_param_t *param);
 
+/* Gives a fetch its result. */
+UCS_INLINE void ucp_atomic_reply(ucp_data_t *data, const uint64_t *old)
+{
+    if (ucs_likely(data->kind == UCP_DATA_CONTIG)) {
+        ucp_access_copy(data->buffer, old, ucs_min(data->length, sizeof(*old)));
+    } else {
+        ucp_data_unpack_other(data, old, data->length);
+    }
+}
+
+/* Opens the fast path again after a library has been loaded that is no GPU driver. */
+UCS_INLINE void ucp_rkey_renew_watch(const ucp_rkey_t *rkey, const ucp_worker_t *worker)
+{
+    if (rkey != NULL && ucs_unlikely(ucs_gpu_is_stirred(&rkey->gpu_watch))) {
+        __atomic_store_n(&((ucp_rkey_t *)rkey)->gpu_watch,
+                         __atomic_load_n(&worker->gpu_watch, __ATOMIC_RELAXED), __ATOMIC_RELAXED);
+    }
+}
+
 ucs_status_t ucp_rma_advance_by_message(ucp_request_t *request);
 ucs_status_t ucp_atomic_advance_on_device(ucp_request_t *request);
 
@@ -41,7 +60,8 @@ UCS_INLINE bool ucp_atomic_is_for_device(const ucp_ep_t *ep, const ucp_rkey_t *r
 UCS_INLINE bool ucp_rma_is_direct(const ucp_ep_t *ep, const ucp_rkey_t *rkey, uint64_t extent,
                                   uint64_t address, size_t length)
 {
-    return !ucp_ep_is_dirty(ep) && address - rkey->region.address < extent &&
+    return !ucs_gpu_is_stirred(&rkey->gpu_watch) && !ucp_ep_is_dirty(ep) &&
+           address - rkey->region.address < extent &&
            length <= extent - (address - rkey->region.address);
 }
 

@@ -2,6 +2,7 @@
 #include "mem.h"
 #include "rma.h"
 
+#include <ucp/gpu/gpu.h>
 #include <ucp/proto/rndv.h>
 
 /* One notice acknowledges all the writes of a progress call. Where a notice costs next to nothing,
@@ -33,7 +34,11 @@ static void ucp_target_handle_put(uct_lane_t *lane, const void *data, size_t len
                                            UCP_MEM_MAP_PROT_REMOTE_WRITE);
     if (status == UCS_OK) {
         ucs_data_fence(); /* for other threads, which may poll a flag that follows data */
-        ucp_access_copy((void *)target->address, target + 1, length);
+        if (ucs_unlikely(conn->worker->last_region.is_device)) {
+            status = ucp_gpu_take_put(conn, (void *)target->address, target + 1, length);
+        } else {
+            ucp_access_copy((void *)target->address, target + 1, length);
+        }
         ucp_region_leave(conn->worker);
     }
     ucp_target_count_write(conn, status);
@@ -80,6 +85,15 @@ static ucs_status_t ucp_target_advance_get(ucp_request_t *request)
     return UCS_OK;
 }
 
+static ucs_status_t ucp_target_adopt(ucp_request_t *request)
+{
+    ucs_gpu_memory_t memory;
+
+    return ucp_gpu_detect(request->worker, request->data.buffer, &memory)
+               ? ucp_gpu_adopt(&request->data, request->worker, &memory)
+               : UCS_ERR_INVALID_ADDR;
+}
+
 static void ucp_target_handle_get(uct_lane_t *lane, const void *data, size_t length)
 {
     const ucp_wire_get_t *get = data;
@@ -96,14 +110,47 @@ static void ucp_target_handle_get(uct_lane_t *lane, const void *data, size_t len
         ucp_conn_send_done(conn, wire.id, status);
         return;
     }
-    bool is_sent = ucp_target_try_reply(conn, wire.id, (void *)wire.target.address, wire.length);
+    bool is_device = conn->worker->last_region.is_device && wire.length > 0;
+    bool is_sent =
+        !is_device && ucp_target_try_reply(conn, wire.id, (void *)wire.target.address, wire.length);
     ucp_region_leave(conn->worker);
     ucp_request_t *request = is_sent ? NULL : ucp_target_get_reply(conn, wire.id);
     if (request != NULL) {
         request->rma.wire.target = wire.target;
         ucp_data_init_bytes(&request->data, (void *)wire.target.address, wire.length);
+        if (is_device && (status = ucp_target_adopt(request)) != UCS_OK) {
+            ucp_conn_send_done(conn, wire.id, status);
+            ucp_request_finish(request);
+            return;
+        }
         ucp_request_continue(request, UCP_STATE_SENDING_DATA, ucp_target_advance_get);
     }
+}
+
+/* Atomic against this process's other workers, and not against kernels. */
+static UCS_NOINLINE ucs_status_t ucp_target_run_on_device(ucp_worker_t *worker,
+                                                          const ucp_wire_atomic_t *wire,
+                                                          uint64_t *old)
+{
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    void *address               = (void *)wire->target.address;
+    ucs_gpu_memory_t memory;
+    union {
+        uint64_t wide;
+        uint32_t narrow;
+    } word = {0};
+
+    if (!ucp_gpu_detect(worker, address, &memory)) {
+        return UCS_ERR_INVALID_ADDR;
+    }
+    pthread_mutex_lock(&lock);
+    ucs_status_t status = ucp_gpu_move_now(worker, &memory, address, &word, wire->size, true);
+    *old = ucp_access_atomic(&word, wire->size, wire->op, wire->value, wire->compare);
+    if (status == UCS_OK && word.wide != *old) {
+        status = ucp_gpu_move_now(worker, &memory, address, &word, wire->size, false);
+    }
+    pthread_mutex_unlock(&lock);
+    return status;
 }
 
 static void ucp_target_handle_atomic(uct_lane_t *lane, const void *data, size_t length)
@@ -124,8 +171,12 @@ static void ucp_target_handle_atomic(uct_lane_t *lane, const void *data, size_t 
                                       (wire.id != 0 ? UCP_MEM_MAP_PROT_REMOTE_READ : 0));
     }
     if (status == UCS_OK) {
-        old = ucp_access_atomic((void *)wire.target.address, wire.size, wire.op, wire.value,
-                                wire.compare);
+        if (ucs_unlikely(conn->worker->last_region.is_device)) {
+            status = ucp_target_run_on_device(conn->worker, &wire, &old);
+        } else {
+            old = ucp_access_atomic((void *)wire.target.address, wire.size, wire.op, wire.value,
+                                    wire.compare);
+        }
         ucp_region_leave(conn->worker);
     }
     if (wire.id == 0) {

@@ -1,5 +1,6 @@
 #include "stream.h"
 
+#include <ucp/gpu/gpu.h>
 #include <ucp/proto/eager.h>
 
 #include <stdlib.h>
@@ -104,6 +105,7 @@ static ucs_status_ptr_t ucp_stream_send(ucp_ep_t *ep, const void *buffer, size_t
 {
     size_t length;
 
+    UCP_GPU_RESOLVE(ep->worker, buffer, count, param);
     UCP_WORKER_GUARD(ep->worker);
     ucs_status_t status = ucp_stream_open(ep);
     if (status != UCS_OK) {
@@ -329,6 +331,7 @@ static ucs_status_ptr_t ucp_stream_receive(ucp_ep_t *ep, void *buffer, size_t co
 {
     ucp_datatype_t datatype = ucp_param_datatype(param);
 
+    UCP_GPU_RESOLVE(ep->worker, buffer, count, param);
     UCP_WORKER_GUARD(ep->worker);
     ucs_status_t status = ucp_stream_open(ep);
     if (status != UCS_OK || ucp_stream_is_spent(ep)) {
@@ -343,7 +346,9 @@ static ucs_status_ptr_t ucp_stream_receive(ucp_ep_t *ep, void *buffer, size_t co
     request->stream.wait_all = (ucp_param_flags(param) & UCP_STREAM_RECV_FLAG_WAITALL) ||
                                request->data.kind == UCP_DATA_GENERIC;
     request->stream.element =
-        request->data.kind == UCP_DATA_CONTIG ? ucs_max(datatype >> UCP_DATATYPE_SHIFT, 1) : 1;
+        request->data.kind == UCP_DATA_CONTIG || request->data.kind == UCP_DATA_DEVICE
+            ? ucs_max(datatype >> UCP_DATATYPE_SHIFT, 1)
+            : 1;
     /* A receive that must fail takes nothing: the data is still there for a shorter one. */
     size_t needed = request->stream.wait_all
                         ? request->data.length

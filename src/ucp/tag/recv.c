@@ -1,6 +1,7 @@
 /* Receiving tagged messages. */
 #include "tag.h"
 
+#include <ucp/gpu/gpu.h>
 #include <ucp/proto/eager.h>
 #include <ucp/proto/rndv.h>
 #include <uct/api/burst.h>
@@ -329,6 +330,7 @@ static UCS_NOINLINE ucs_status_ptr_t ucp_tag_receive(ucp_worker_t *worker, void 
                                                      const ucp_request_param_t *param,
                                                      ucp_request_style_t style)
 {
+    UCP_GPU_RESOLVE(worker, buffer, count, param);
     UCP_WORKER_GUARD(worker);
     ucp_desc_t *desc = ucp_tag_find_unexpected(ucp_worker_tags(worker), tag, mask);
     if (desc != NULL && ucp_tag_try_copy(worker, desc, buffer, count, param)) {
@@ -357,8 +359,9 @@ static UCS_NOINLINE ucs_status_ptr_t ucp_tag_receive_nbx(ucp_worker_t *worker, v
                                                          ucp_tag_t mask,
                                                          const ucp_request_param_t *param)
 {
-    ucp_desc_t *desc =
-        worker->is_locking ? NULL : ucp_tag_match_oldest(ucp_worker_tags(worker), tag, mask);
+    ucp_desc_t *desc = ucp_worker_is_plain(worker)
+                           ? ucp_tag_match_oldest(ucp_worker_tags(worker), tag, mask)
+                           : NULL;
 
     if (desc != NULL && ucp_tag_try_copy(worker, desc, buffer, count, param)) {
         return ucp_param_result(param, UCS_OK);
@@ -373,10 +376,11 @@ UCS_INLINE ucs_status_ptr_t ucp_tag_receive_inline(ucp_worker_t *worker, void *b
 {
     size_t length;
 
-    if (ucs_unlikely(
-            worker->is_locking || !ucs_list_is_empty(&ucp_worker_tags(worker)->unexpected) ||
-            (param->op_attr_mask & UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) ||
-            ucs_mpool_is_empty(&worker->requests) || !ucp_param_is_bytes(param, count, &length))) {
+    if (ucs_unlikely(!ucp_worker_is_plain(worker) ||
+                     !ucs_list_is_empty(&ucp_worker_tags(worker)->unexpected) ||
+                     (param->op_attr_mask & UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) ||
+                     ucs_mpool_is_empty(&worker->requests) ||
+                     !ucp_param_is_bytes(param, count, &length))) {
         return style == UCP_STYLE_TAG_RECV
                    ? ucp_tag_receive_nbx(worker, buffer, count, tag, mask, param)
                    : ucp_tag_receive(worker, buffer, count, tag, mask, param, style);
@@ -440,6 +444,7 @@ static ucs_status_ptr_t ucp_tag_receive_probed(ucp_worker_t *worker, void *buffe
                                                ucp_desc_t *desc, const ucp_request_param_t *param,
                                                ucp_request_style_t style)
 {
+    UCP_GPU_RESOLVE(worker, buffer, count, param);
     UCP_WORKER_GUARD(worker);
     if (desc == NULL || !(desc->flags & UCP_DESC_PROBED)) {
         ucs_error("this message was not removed by its probe: pass remove=1 to ucp_tag_probe_nb");

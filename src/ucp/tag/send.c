@@ -1,4 +1,5 @@
 /* Sending tagged messages: whole, in fragments, or by rendezvous. */
+#include <ucp/gpu/gpu.h>
 #include <ucp/proto/eager.h>
 #include <ucp/proto/rndv.h>
 
@@ -70,9 +71,10 @@ static UCS_NOINLINE ucs_status_ptr_t ucp_tag_send(ucp_ep_t *ep, const void *buff
 {
     size_t length = 0;
 
+    UCP_GPU_RESOLVE(ep->worker, buffer, count, param);
     UCP_WORKER_GUARD(ep->worker);
     bool is_short = !is_sync && ucp_param_allows_shortcut(param, count, &length);
-    if (is_short && ep->worker->is_locking &&
+    if (is_short && !ucp_worker_is_plain(ep->worker) &&
         ucp_conn_inject(ep->conn, UCP_MSG_TAG, tag, buffer, length)) {
         return ucp_param_result(param, UCS_OK);
     }
@@ -112,7 +114,8 @@ ucs_status_ptr_t ucp_tag_send_nbx(ucp_ep_h ep, const void *buffer, size_t count,
     ucp_tag_send_call_t call = {ep, buffer, count, tag, param};
     size_t length;
 
-    if (ucs_likely(!ep->worker->is_locking && ucp_param_allows_shortcut(param, count, &length) &&
+    if (ucs_likely(ucp_worker_is_plain(ep->worker) &&
+                   ucp_param_allows_shortcut(param, count, &length) &&
                    ucp_conn_inject(ep->conn, UCP_MSG_TAG, tag, buffer, length))) {
         return ucp_param_result(call.param, UCS_OK);
     }
@@ -125,7 +128,8 @@ ucs_status_ptr_t ucp_tag_send_nb(ucp_ep_h ep, const void *buffer, size_t count,
     ucp_request_param_t param;
     size_t length;
 
-    if (ucs_likely(!ep->worker->is_locking && ucp_datatype_is_bytes(datatype, count, &length) &&
+    if (ucs_likely(ucp_worker_is_plain(ep->worker) &&
+                   ucp_datatype_is_bytes(datatype, count, &length) &&
                    ucp_conn_inject(ep->conn, UCP_MSG_TAG, tag, buffer, length))) {
         return NULL;
     }

@@ -169,17 +169,15 @@ void ucs_gpu_cache_forget(ucs_gpu_entry_t *entry)
     pthread_mutex_unlock(&ucs_gpu_cache.lock);
 }
 
-void ucs_gpu_cache_purge(const void *owner)
+void ucs_gpu_cache_purge(void)
 {
     ucs_list_t doomed;
 
     ucs_list_init(&doomed);
     ucs_gpu_cache_lock();
     ucs_list_for_each(ucs_gpu_entry_t, entry, &ucs_gpu_cache.unused, link) {
-        if (owner == NULL || entry->key.owner == owner) {
-            ucs_gpu_cache_take_out(entry);
-            ucs_list_add_tail(&doomed, &entry->link);
-        }
+        ucs_gpu_cache_take_out(entry);
+        ucs_list_add_tail(&doomed, &entry->link);
     }
     pthread_cond_broadcast(&ucs_gpu_cache.changed);
     ucs_gpu_cache_await_thread();

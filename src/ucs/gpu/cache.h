@@ -42,8 +42,8 @@ void ucs_gpu_cache_put(ucs_gpu_entry_t *entry, ucs_time_t lifetime);
 /* The entry will not be found again. */
 void ucs_gpu_cache_forget(ucs_gpu_entry_t *entry);
 
-/* Returns once the unused entries of `owner`, or with NULL all, are destroyed. */
-void ucs_gpu_cache_purge(const void *owner);
+/* Returns once every unused entry is destroyed. */
+void ucs_gpu_cache_purge(void);
 
 END_C_DECLS
 

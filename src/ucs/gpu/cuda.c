@@ -391,21 +391,14 @@ static void ucs_cuda_close_handle(uint64_t address)
     CU_TRY(IpcCloseMemHandle, address);
 }
 
-static void ucs_cuda_unmap(uint64_t address, const uint64_t *sizes, unsigned mapped, unsigned count)
+static void ucs_cuda_close_pieces(const ucs_gpu_mosaic_t *mosaic)
 {
-    uint64_t total = 0;
+    uint64_t address = mosaic->address;
 
-    for (unsigned i = 0; i < count; total += sizes[i++]) {
-        if (i < mapped) {
-            CU_TRY(MemUnmap, address + total, sizes[i]);
-        }
+    for (unsigned i = 0; i < mosaic->mapped; address += mosaic->sizes[i++]) {
+        CU_TRY(MemUnmap, address, mosaic->sizes[i]);
     }
-    CU_TRY(MemAddressFree, address, total);
-}
-
-static void ucs_cuda_close_pieces(uint64_t address, const uint64_t *sizes, unsigned count)
-{
-    ucs_cuda_unmap(address, sizes, count, count);
+    CU_TRY(MemAddressFree, mosaic->address, mosaic->size);
 }
 
 static bool ucs_cuda_map_piece(int descriptor, uint64_t address, uint64_t size)
@@ -421,29 +414,23 @@ static bool ucs_cuda_map_piece(int descriptor, uint64_t address, uint64_t size)
     return is_mapped;
 }
 
-static uint64_t ucs_cuda_import_pieces(const int *descriptors, const uint64_t *sizes,
-                                       unsigned count)
+static bool ucs_cuda_import_pieces(ucs_gpu_mosaic_t *mosaic, const int *descriptors)
 {
     cu_access_t access = {CU_LOCATION_DEVICE, 0, CU_ACCESS_READ_WRITE};
-    uint64_t address, total = 0, offset = 0;
-    unsigned mapped = 0;
+    uint64_t address;
 
-    for (unsigned i = 0; i < count; i++) {
-        total += sizes[i];
-    }
     if (!CU_TRY(CtxGetDevice, &access.device) ||
-        !CU_TRY(MemAddressReserve, &address, total, 0, 0, 0)) {
-        return 0;
+        !CU_TRY(MemAddressReserve, &address, mosaic->size, 0, 0, 0)) {
+        return false;
     }
-    while (mapped < count &&
-           ucs_cuda_map_piece(descriptors[mapped], address + offset, sizes[mapped])) {
-        offset += sizes[mapped++];
+    mosaic->address = address;
+    while (
+        mosaic->mapped < mosaic->count &&
+        ucs_cuda_map_piece(descriptors[mosaic->mapped], address, mosaic->sizes[mosaic->mapped])) {
+        address += mosaic->sizes[mosaic->mapped++];
     }
-    if (mapped == count && CU_TRY(MemSetAccess, address, total, &access, 1)) {
-        return address;
-    }
-    ucs_cuda_unmap(address, sizes, mapped, count);
-    return 0;
+    return mosaic->mapped == mosaic->count &&
+           CU_TRY(MemSetAccess, mosaic->address, mosaic->size, &access, 1);
 }
 
 const ucs_gpu_kind_t ucs_gpu_cuda = {

@@ -37,6 +37,15 @@ typedef struct {
     uint64_t id; /* changes if other memory is mapped here */
 } ucs_gpu_piece_t;
 
+/* Another process's pieces, side by side in a reservation of ours. */
+typedef struct {
+    uint64_t address; /* 0 until it is reserved */
+    uint64_t size;
+    const uint64_t *sizes;
+    unsigned count;
+    unsigned mapped;
+} ucs_gpu_mosaic_t;
+
 #define UCS_GPU_HANDLE_SIZE 64
 
 /* Those from `stream_open` on are called between `enter` and `leave`. */
@@ -79,11 +88,12 @@ struct ucs_gpu_kind {
     int (*export_dmabuf)(int device, uint64_t base, uint64_t size);
     void (*see_dma_writes)(int device);
 
-    /* Both return 0 on failure. Undoing either may wait for the application's kernels. */
-    uint64_t (*import_handle)(const void *handle);
-    uint64_t (*import_pieces)(const int *descriptors, const uint64_t *sizes, unsigned count);
+    /* Closing may wait for the application's kernels, so a failed import leaves it to the caller.
+     */
+    uint64_t (*import_handle)(const void *handle); /* 0 on failure */
+    bool (*import_pieces)(ucs_gpu_mosaic_t *mosaic, const int *descriptors);
     void (*close_handle)(uint64_t address);
-    void (*close_pieces)(uint64_t address, const uint64_t *sizes, unsigned count);
+    void (*close_pieces)(const ucs_gpu_mosaic_t *mosaic);
 };
 
 extern const ucs_gpu_kind_t ucs_gpu_cuda;
@@ -94,6 +104,12 @@ typedef const void *const *ucs_gpu_watch_t;
 
 extern const void *const ucs_gpu_never;  /* NULL */
 extern const void *const ucs_gpu_always; /* not NULL */
+
+/* Whether a look is needed. Another thread may be replacing the pointer. */
+UCS_INLINE bool ucs_gpu_is_stirred(const ucs_gpu_watch_t *watch)
+{
+    return **(const void *const *const volatile *)watch != NULL;
+}
 
 /* Looks for newly loaded drivers. */
 ucs_gpu_watch_t ucs_gpu_watch(void);

@@ -2,11 +2,25 @@
 
 #include <ucs/debug/log.h>
 
+#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 
 #define UCS_GPU_READ_AHEAD 3  /* slots that one reader may hold */
 #define UCS_GPU_MAX_WRITES 64 /* in a batch: each is checked against the others */
+
+static pthread_mutex_t ucs_gpu_queues_lock = PTHREAD_MUTEX_INITIALIZER;
+static ucs_list_t ucs_gpu_queues           = {&ucs_gpu_queues, &ucs_gpu_queues};
+
+static void ucs_gpu_queue_unlock(ucs_gpu_queue_t *const *queue)
+{
+    ucs_unlock(&(*queue)->lock);
+}
+
+/* Holds the queue's lock to the end of the block. */
+#define UCS_GPU_QUEUE_GUARD(queue) \
+    ucs_gpu_queue_t *guarded __attribute__((cleanup(ucs_gpu_queue_unlock))) = (queue); \
+    ucs_lock(&guarded->lock)
 
 static bool ucs_gpu_queue_is_alive(ucs_gpu_queue_t *queue)
 {
@@ -83,17 +97,22 @@ static void ucs_gpu_stream_wait(ucs_gpu_queue_t *queue, ucs_gpu_stream_t *stream
     }
 }
 
-/* Returns the copy's batch. */
+/* Makes the job part of the batch that is gathering, and returns that. */
+static uint64_t ucs_gpu_job_join(ucs_gpu_job_t *job, ucs_gpu_stream_t *stream)
+{
+    job->stream = stream;
+    job->last   = stream->submitted + 1;
+    job->first  = job->first != 0 ? job->first : job->last;
+    return job->last;
+}
+
 static uint64_t ucs_gpu_stream_add(ucs_gpu_stream_t *stream, ucs_gpu_job_t *job, void *target,
                                    const void *source, size_t length)
 {
     stream->targets[stream->count] = target;
     stream->sources[stream->count] = (void *)source;
     stream->sizes[stream->count++] = length;
-    job->stream                    = stream;
-    job->last                      = stream->submitted + 1;
-    job->first                     = job->first != 0 ? job->first : job->last;
-    return job->last;
+    return ucs_gpu_job_join(job, stream);
 }
 
 /* A failure of a later batch counts too, which errs on the safe side. */
@@ -154,6 +173,7 @@ ucs_status_t ucs_gpu_queue_get(ucs_list_t *queues, const ucs_gpu_memory_t *memor
         return UCS_ERR_NO_DEVICE;
     }
     ucs_list_for_each(ucs_gpu_queue_t, queue, queues, link) {
+        UCS_GPU_QUEUE_GUARD(queue);
         if (queue->context == context && ucs_gpu_queue_is_alive(queue)) {
             *queue_p = queue;
             return UCS_OK;
@@ -173,24 +193,38 @@ ucs_status_t ucs_gpu_queue_get(ucs_list_t *queues, const ucs_gpu_memory_t *memor
         return status;
     }
     ucs_list_add_head(queues, &queue->link);
+    pthread_mutex_lock(&ucs_gpu_queues_lock);
+    ucs_list_add_tail(&ucs_gpu_queues, &queue->process_link);
+    pthread_mutex_unlock(&ucs_gpu_queues_lock);
     *queue_p = queue;
     return UCS_OK;
 }
 
-void ucs_gpu_queue_settle(ucs_gpu_queue_t *queue)
+ucs_status_t ucs_gpu_queue_settle(ucs_gpu_queue_t *queue, uint64_t since)
 {
+    UCS_GPU_QUEUE_GUARD(queue);
     ucs_gpu_stream_submit(queue, &queue->staged);
     ucs_gpu_stream_wait(queue, &queue->staged, queue->staged.submitted);
+    return queue->staged.failed >= since ? UCS_ERR_IO_ERROR : UCS_OK;
+}
+
+void ucs_gpu_settle_all(void)
+{
+    pthread_mutex_lock(&ucs_gpu_queues_lock);
+    ucs_list_for_each(ucs_gpu_queue_t, queue, &ucs_gpu_queues, process_link) {
+        ucs_gpu_queue_settle(queue, 0);
+    }
+    pthread_mutex_unlock(&ucs_gpu_queues_lock);
 }
 
 void ucs_gpu_queue_close(ucs_gpu_queue_t *queue)
 {
     int saved;
 
-    ucs_gpu_queue_settle(queue);
-    ucs_gpu_stream_submit(queue, &queue->direct);
-    ucs_gpu_stream_wait(queue, &queue->direct, queue->direct.submitted);
-    ucs_gpu_queue_progress(queue);
+    pthread_mutex_lock(&ucs_gpu_queues_lock);
+    ucs_list_del(&queue->process_link);
+    pthread_mutex_unlock(&ucs_gpu_queues_lock);
+    ucs_gpu_queue_settle(queue, 0);
     if (ucs_gpu_queue_enter(queue, &saved)) {
         ucs_gpu_stream_close(queue->kind, &queue->staged);
         ucs_gpu_stream_close(queue->kind, &queue->direct);
@@ -250,6 +284,7 @@ ucs_status_t ucs_gpu_read(ucs_gpu_queue_t *queue, ucs_gpu_job_t *job, void *host
 {
     const char *next = device, *end = next + length;
 
+    UCS_GPU_QUEUE_GUARD(queue);
     while (next < end) {
         ucs_gpu_read_ahead(queue, job, next, end + ahead);
         ucs_gpu_slot_t *slot = ucs_gpu_find_slot(queue, job, next);
@@ -299,9 +334,9 @@ static void ucs_gpu_stage(ucs_gpu_queue_t *queue, ucs_gpu_job_t *job, char *targ
     }
     size_t last = stream->count - 1;
     if (stream->count > 0 && (char *)stream->targets[last] + stream->sizes[last] == target &&
-        job->last == stream->submitted + 1 &&
         (char *)stream->sources[last] + stream->sizes[last] == pinned) {
         stream->sizes[last] += length;
+        ucs_gpu_job_join(job, stream);
     } else {
         ucs_gpu_stream_add(stream, job, target, pinned, length);
     }
@@ -311,6 +346,7 @@ static void ucs_gpu_stage(ucs_gpu_queue_t *queue, ucs_gpu_job_t *job, char *targ
 void ucs_gpu_write(ucs_gpu_queue_t *queue, ucs_gpu_job_t *job, void *device, const void *host,
                    size_t length)
 {
+    UCS_GPU_QUEUE_GUARD(queue);
     for (size_t done = 0, step; done < length; done += step) {
         if (queue->write_offset == 0) {
             ucs_gpu_stream_wait(queue, &queue->staged, queue->writes[queue->write_slot]);
@@ -331,6 +367,7 @@ void ucs_gpu_copy(ucs_gpu_queue_t *queue, ucs_gpu_job_t *job, void *target, cons
 {
     ucs_gpu_stream_t *stream = &queue->direct;
 
+    UCS_GPU_QUEUE_GUARD(queue);
     ucs_gpu_stream_add(stream, job, target, source, length);
     if (stream->count == UCS_GPU_BATCH || stream->ended == stream->submitted) {
         ucs_gpu_stream_submit(queue, stream);
@@ -342,6 +379,7 @@ ucs_status_t ucs_gpu_finish(ucs_gpu_queue_t *queue, ucs_gpu_job_t *job)
     if (job->first == 0) {
         return UCS_OK;
     }
+    UCS_GPU_QUEUE_GUARD(queue);
     ucs_gpu_stream_wait(queue, job->stream, job->last);
     for (unsigned i = 0; i < UCS_GPU_READ_SLOTS; i++) {
         queue->reads[i].reader = queue->reads[i].reader == job ? NULL : queue->reads[i].reader;
@@ -356,12 +394,13 @@ void ucs_gpu_await(ucs_gpu_job_t *job)
     ucs_list_add_tail(&job->stream->waiters, &job->link);
 }
 
-static bool ucs_gpu_stream_has_news(const ucs_gpu_stream_t *stream)
+static bool ucs_gpu_stream_has_news(const ucs_gpu_stream_t *stream, uint64_t ended)
 {
     return !ucs_list_is_empty(&stream->waiters) &&
-           ucs_list_first(&stream->waiters, ucs_gpu_job_t, link)->last <= stream->ended;
+           ucs_list_first(&stream->waiters, ucs_gpu_job_t, link)->last <= ended;
 }
 
+/* Callbacks run without the lock. What they start waits for the next call. */
 static unsigned ucs_gpu_stream_progress(ucs_gpu_queue_t *queue, ucs_gpu_stream_t *stream)
 {
     unsigned count = 0;
@@ -369,17 +408,17 @@ static unsigned ucs_gpu_stream_progress(ucs_gpu_queue_t *queue, ucs_gpu_stream_t
     if (ucs_list_is_empty(&stream->waiters)) {
         return 0;
     }
+    ucs_lock(&queue->lock);
     if (stream->submitted - stream->ended < UCS_GPU_EVENTS / 2) {
         ucs_gpu_stream_submit(queue, stream);
     }
     ucs_gpu_stream_poll(queue, stream, 0);
-    for (uint64_t ended = stream->ended; ucs_gpu_stream_has_news(stream); count++) {
-        ucs_gpu_job_t *job = ucs_list_first(&stream->waiters, ucs_gpu_job_t, link);
-        if (job->last > ended) {
-            break; /* started by a callback: leave the lanes their turn */
-        }
+    uint64_t ended = stream->ended, failed = stream->failed;
+    ucs_unlock(&queue->lock);
+    for (; ucs_gpu_stream_has_news(stream, ended); count++) {
+        ucs_gpu_job_t *job  = ucs_list_first(&stream->waiters, ucs_gpu_job_t, link);
+        ucs_status_t status = failed >= job->first ? UCS_ERR_IO_ERROR : UCS_OK;
         ucs_list_del(&job->link);
-        ucs_status_t status = ucs_gpu_job_status(job);
         job->first = job->last = 0;
         job->on_end(job, status);
     }
@@ -408,11 +447,12 @@ static bool ucs_gpu_stream_arm(ucs_gpu_queue_t *queue, ucs_gpu_stream_t *stream,
         queue->kind->leave(saved);
     }
     ucs_gpu_stream_poll(queue, stream, 0);
-    return stream->signaled == stream->submitted && !ucs_gpu_stream_has_news(stream);
+    return stream->signaled == stream->submitted && !ucs_gpu_stream_has_news(stream, stream->ended);
 }
 
 ucs_status_t ucs_gpu_queue_arm(ucs_gpu_queue_t *queue, int eventfd)
 {
+    UCS_GPU_QUEUE_GUARD(queue);
     return ucs_gpu_stream_arm(queue, &queue->staged, eventfd) &&
                    ucs_gpu_stream_arm(queue, &queue->direct, eventfd)
                ? UCS_OK

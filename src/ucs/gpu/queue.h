@@ -11,6 +11,7 @@
 #include "gpu.h"
 
 #include <ucs/datastruct/list.h>
+#include <ucs/sys/lock.h>
 
 BEGIN_C_DECLS
 
@@ -55,6 +56,8 @@ typedef struct {
 
 struct ucs_gpu_queue {
     ucs_list_t link;
+    ucs_list_t process_link;
+    ucs_lock_t lock; /* only ucs_gpu_settle_all comes from other threads */
     const ucs_gpu_kind_t *kind;
     void *context; /* NULL once it has been destroyed or reset; everything then fails */
     char *pinned;
@@ -71,7 +74,7 @@ struct ucs_gpu_queue {
 ucs_status_t ucs_gpu_queue_get(ucs_list_t *queues, const ucs_gpu_memory_t *memory,
                                ucs_gpu_queue_t **queue_p);
 
-/* Waits for every copy, and ends the jobs that are awaited. May wait for the application's kernels.
+/* Waits for every copy; no job is awaited. May wait for the application's kernels.
  */
 void ucs_gpu_queue_close(ucs_gpu_queue_t *queue);
 
@@ -93,8 +96,11 @@ ucs_status_t ucs_gpu_finish(ucs_gpu_queue_t *queue, ucs_gpu_job_t *job);
 /* Or has job->on_end called by ucs_gpu_queue_progress. The job has a copy. */
 void ucs_gpu_await(ucs_gpu_job_t *job);
 
-/* Waits for every staged copy. */
-void ucs_gpu_queue_settle(ucs_gpu_queue_t *queue);
+/* Waits for every staged copy, and says how those from batch `since` on went. */
+ucs_status_t ucs_gpu_queue_settle(ucs_gpu_queue_t *queue, uint64_t since);
+
+/* The same for every queue of the process. */
+void ucs_gpu_settle_all(void);
 
 /* Returns how many jobs have ended. */
 unsigned ucs_gpu_queue_progress(ucs_gpu_queue_t *queue);

@@ -25,42 +25,40 @@ bool ucs_gpu_extent(const ucs_gpu_memory_t *memory, const void *address, size_t 
     return count > 0;
 }
 
-const char *ucs_gpu_export(const ucs_gpu_memory_t *memory, const void *address, size_t length,
-                           ucs_gpu_export_t *exported)
+void ucs_gpu_export(const ucs_gpu_memory_t *memory, const void *address, size_t length,
+                    ucs_gpu_export_t *exported)
 {
     ucs_gpu_piece_t extent;
     int saved;
 
-    *exported = (ucs_gpu_export_t){ucs_host_id(), ucs_gpu_process_id(),
-                                   memory->id,    (uintptr_t)address,
-                                   length,        (uint8_t)ucs_gpu_kind_index(memory->kind)};
-    if (memory->sharing == UCS_GPU_SHARING_NONE) {
-        return memory->type == UCS_MEMORY_TYPE_CUDA_MANAGED
-                   ? "managed memory cannot be shared"
-                   : "it is from a pool, or was mapped without a POSIX handle type";
-    }
+    *exported = (ucs_gpu_export_t){.host_id = ucs_host_id(),
+                                   .process = ucs_gpu_process_id(),
+                                   .base    = (uintptr_t)address,
+                                   .size    = length,
+                                   .kind    = (uint8_t)ucs_gpu_kind_index(memory->kind)};
     if (!ucs_gpu_extent(memory, address, length, &extent)) {
-        return "its pieces are too many, or not all mapped";
+        return;
     }
+    exported->id   = extent.id;
+    exported->base = extent.base;
+    exported->size = extent.size;
     if (memory->sharing == UCS_GPU_SHARING_PIECES) {
-        if (!ucs_gpu_pieces_offer(&extent, exported->handle)) {
-            return "no socket could be opened to pass its descriptors";
-        }
-    } else {
-        bool is_exported = ucs_gpu_enter(memory, &saved);
-        if (is_exported) {
-            is_exported = memory->kind->export_handle(extent.base, exported->handle);
-            memory->kind->leave(saved);
-        }
-        if (!is_exported) {
-            return "the driver gave no handle for it";
-        }
+        exported->sharing = ucs_gpu_pieces_offer(&extent, exported->handle) ? memory->sharing : 0;
+    } else if (memory->sharing == UCS_GPU_SHARING_HANDLE && ucs_gpu_enter(memory, &saved)) {
+        exported->sharing =
+            memory->kind->export_handle(extent.base, exported->handle) ? memory->sharing : 0;
+        memory->kind->leave(saved);
     }
-    exported->id      = extent.id;
-    exported->base    = extent.base;
-    exported->size    = extent.size;
-    exported->sharing = memory->sharing;
-    return NULL;
+}
+
+bool ucs_gpu_export_is_current(const ucs_gpu_export_t *exported)
+{
+    ucs_gpu_memory_t memory;
+    ucs_gpu_piece_t extent;
+
+    return ucs_gpu_detect((void *)exported->base, &memory) &&
+           ucs_gpu_extent(&memory, (void *)exported->base, exported->size, &extent) &&
+           extent.id == exported->id && extent.size == exported->size;
 }
 
 bool ucs_gpu_export_is_ours(const ucs_gpu_export_t *exported)
@@ -79,11 +77,11 @@ static void ucs_gpu_mapping_destroy(ucs_gpu_entry_t *entry)
     ucs_gpu_mapping_t *mapping = ucs_container_of(entry, ucs_gpu_mapping_t, entry);
     int saved;
 
-    if (mapping->address != 0 && mapping->num_pieces > 0) {
+    if (mapping->mosaic.address != 0) {
         ucs_gpu_memory_t memory;
-        bool is_entered =
-            ucs_gpu_detect((void *)mapping->address, &memory) && ucs_gpu_enter(&memory, &saved);
-        mapping->kind->close_pieces(mapping->address, mapping->sizes, mapping->num_pieces);
+        bool is_entered = ucs_gpu_detect((void *)mapping->mosaic.address, &memory) &&
+                          ucs_gpu_enter(&memory, &saved);
+        mapping->kind->close_pieces(&mapping->mosaic);
         if (is_entered) {
             mapping->kind->leave(saved);
         }
@@ -107,8 +105,10 @@ static ucs_gpu_mapping_t *ucs_gpu_map(const ucs_gpu_queue_t *queue,
     if (mapping != NULL && queue->kind->enter(queue->context, &saved) == UCS_OK) {
         if (pieces != NULL) {
             memcpy(mapping->sizes, pieces->sizes, count * sizeof(uint64_t));
-            mapping->num_pieces = count;
-            mapping->address    = queue->kind->import_pieces(pieces->fds, pieces->sizes, count);
+            mapping->mosaic = (ucs_gpu_mosaic_t){0, exported->size, mapping->sizes, count};
+            if (queue->kind->import_pieces(&mapping->mosaic, pieces->fds)) {
+                mapping->address = mapping->mosaic.address;
+            }
         } else if (exported->sharing == UCS_GPU_SHARING_HANDLE) {
             mapping->address = queue->kind->import_handle(exported->handle);
         }
@@ -126,7 +126,7 @@ ucs_gpu_mapping_t *ucs_gpu_import(const ucs_gpu_queue_t *queue, const ucs_gpu_ex
                          {exported->process, exported->id, exported->base, exported->size}};
 
     if (exported->host_id != ucs_host_id() || exported->sharing == UCS_GPU_SHARING_NONE ||
-        ucs_gpu_kind(exported->kind) != queue->kind) {
+        ucs_gpu_kind(exported->kind) != queue->kind || ucs_gpu_export_is_ours(exported)) {
         return NULL;
     }
     ucs_gpu_mapping_t *mapping = (ucs_gpu_mapping_t *)ucs_gpu_cache_get(&key);

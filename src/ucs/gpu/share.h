@@ -26,7 +26,7 @@ typedef struct {
     const ucs_gpu_kind_t *kind;
     uint64_t address; /* of the export's base here; 0 if it cannot be mapped */
     uint64_t id;      /* of that mapping, which a reset of the context ends */
-    unsigned num_pieces;
+    ucs_gpu_mosaic_t mosaic;
     uint64_t sizes[];
 } ucs_gpu_mapping_t;
 
@@ -34,12 +34,14 @@ typedef struct {
 bool ucs_gpu_extent(const ucs_gpu_memory_t *memory, const void *address, size_t length,
                     ucs_gpu_piece_t *extent);
 
-/* Returns NULL, or why no other process can map it. This one can use the export either way. */
-const char *ucs_gpu_export(const ucs_gpu_memory_t *memory, const void *address, size_t length,
-                           ucs_gpu_export_t *exported);
+/* If no other process can map it, exported->sharing says so. This one can use it either way. */
+void ucs_gpu_export(const ucs_gpu_memory_t *memory, const void *address, size_t length,
+                    ucs_gpu_export_t *exported);
 
 /* Whether the exporter is this process, whose addresses need no mapping. */
 bool ucs_gpu_export_is_ours(const ucs_gpu_export_t *exported);
+/* For one of ours: whether the same memory is still there. */
+bool ucs_gpu_export_is_current(const ucs_gpu_export_t *exported);
 
 /* Maps another process's export into the queue's context, from the cache if it can. NULL if that is
  * denied; otherwise held until ucs_gpu_cache_put. A denial is remembered for `lifetime`. */

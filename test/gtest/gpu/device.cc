@@ -73,12 +73,31 @@ void run_on_gpu(const std::function<void()> &body)
     EXPECT_EQ(0, status);
 }
 
+static bool set_hurry(bool is_hurried)
+{
+    static thread_local bool now;
+    if (cudaSimHurry != nullptr) {
+        cudaSimHurry(is_hurried);
+    }
+    return std::exchange(now, is_hurried);
+}
+
+Hurry::Hurry(bool is_hurried) : was_hurried(set_hurry(is_hurried))
+{
+}
+
+Hurry::~Hurry()
+{
+    set_hurry(was_hurried);
+}
+
 GpuBuffer::GpuBuffer(Kind kind, size_t size) : GpuBuffer(kind, Bytes(size))
 {
 }
 
 GpuBuffer::GpuBuffer(Kind kind, const Bytes &contents) : size(contents.size()), kind(kind)
 {
+    Hurry hurry(false);
     size_t skip = 24; // a tensor is an interior pointer
     switch (kind) {
     case Kind::host:
@@ -110,6 +129,7 @@ GpuBuffer::GpuBuffer(Kind kind, const Bytes &contents) : size(contents.size()), 
 
 GpuBuffer::~GpuBuffer()
 {
+    Hurry hurry(false);
     if (kind == Kind::host) {
         delete[] base;
     } else if (kind == Kind::pinned) {
@@ -136,6 +156,7 @@ void GpuBuffer::map_piece(size_t index) const
 
 void GpuBuffer::replace_piece(size_t index) const
 {
+    Hurry hurry(false);
     REQUIRE_CU(cuMemUnmap(base + index * PIECE, PIECE));
     map_piece(index);
 }
@@ -158,6 +179,7 @@ uint64_t GpuBuffer::address(size_t offset) const
 // Only the default stream is waited for, so a copy that the library has left behind stays there.
 void GpuBuffer::store(const Bytes &bytes, size_t offset) const
 {
+    Hurry hurry(false);
     if (kind == Kind::host) {
         std::copy(bytes.begin(), bytes.end(), data + offset);
     } else if (!bytes.empty()) {
@@ -168,6 +190,7 @@ void GpuBuffer::store(const Bytes &bytes, size_t offset) const
 
 Bytes GpuBuffer::contents() const
 {
+    Hurry hurry(false);
     Bytes bytes(size);
     if (kind == Kind::host) {
         std::copy_n(data, size, bytes.begin());

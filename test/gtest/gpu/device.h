@@ -28,6 +28,19 @@ size_t free_device_memory();
 // Runs the body in a child that has not touched the driver, on software GPUs of its own.
 void run_on_gpu(const std::function<void()> &body);
 
+// For a scope, this thread may or may not make calls that wait for kernels.
+class Hurry
+{
+public:
+    explicit Hurry(bool is_hurried);
+    ~Hurry();
+    Hurry(const Hurry &)            = delete;
+    Hurry &operator=(const Hurry &) = delete;
+
+private:
+    bool was_hurried;
+};
+
 enum class Kind {
     host,
     pinned,
