@@ -106,8 +106,8 @@ ucs_status_t ucp_data_init_other(ucp_data_t *data, const void *buffer, size_t co
         if (param->memory_type == UCP_MEMORY_TYPE_RESOLVED) {
             return ucp_data_init_device(data, buffer, count, param, is_send);
         }
-        ucs_error("memory type %d is not served: only CUDA's are, with its driver loaded, and "
-                  "unless UCX_TLS turns them off",
+        ucs_error("memory type %d is not served: only host memory is, and CUDA's if its driver is "
+                  "loaded and UCX_TLS allows",
                   param->memory_type);
         return UCS_ERR_UNSUPPORTED;
     }
