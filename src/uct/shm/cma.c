@@ -21,21 +21,6 @@ void uct_shm_batch_init(uct_shm_batch_t *batch, bool is_put, uint64_t region)
     batch->low    = UINT64_MAX;
 }
 
-/* The kernel pins each remote range by itself, so neighbours are joined. */
-static unsigned uct_shm_batch_join(struct iovec *ranges, unsigned count)
-{
-    unsigned last = 1;
-
-    for (unsigned i = 2; i <= count; i++) {
-        if ((char *)ranges[last].iov_base + ranges[last].iov_len == ranges[i].iov_base) {
-            ranges[last].iov_len += ranges[i].iov_len;
-        } else {
-            ranges[++last] = ranges[i];
-        }
-    }
-    return last;
-}
-
 void uct_shm_batch_add(uct_shm_batch_t *batch, void *local, uint64_t remote, size_t length)
 {
     batch->count++;
@@ -53,7 +38,6 @@ static void uct_shm_cma_heed(uct_shm_lane_t *lane, int error, bool is_put)
         uct_shm_lane_break(lane, UCS_ERR_CONNECTION_RESET);
     } else if (error == EPERM || error == EACCES || error == ENOSYS) {
         lane->super.caps &= is_put ? ~UCT_LANE_CAP_PUT : 0;
-        lane->super.max_put_inject = 0;
         ucs_log_once(UCS_LOG_LEVEL_DIAG,
                      "cross-memory copies are denied (%s), so large messages are copied twice: see "
                      "kernel.yama.ptrace_scope and the container's seccomp profile",
@@ -71,8 +55,7 @@ static ssize_t uct_shm_cma_call(uct_shm_lane_t *lane, uct_shm_batch_t *batch, bo
     bool proves          = now - lane->proven_at > UCT_SHM_PROOF_TIME;
     bool steps_out       = batch->may_step_out && count > 0 && batch->length >= UCT_SHM_LONG_COPY &&
                      worker->upcalls->step_out != NULL;
-    unsigned ranges = count > 1 ? uct_shm_batch_join(batch->remote, count) : count;
-    uint64_t id     = 0;
+    uint64_t id = 0;
 
     if (is_put && proves && uct_shm_cma_call(lane, batch, false, 0) < 0) {
         return -1;
@@ -85,7 +68,7 @@ static ssize_t uct_shm_cma_call(uct_shm_lane_t *lane, uct_shm_batch_t *batch, bo
     }
     ssize_t done = (is_put ? process_vm_writev : process_vm_readv)(
         (pid_t)lane->peer->pid, batch->local + !proves, count + proves, batch->remote + !proves,
-        ranges + proves, 0);
+        count + proves, 0);
     int error = errno;
     if (steps_out) {
         worker->upcalls->step_in(worker);

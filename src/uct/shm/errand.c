@@ -51,7 +51,7 @@ static bool uct_shm_errand_run(uct_shm_lane_t *lane, const uct_shm_errand_t *err
                           ? UCT_ACCESS_WRITE
                           : UCT_ACCESS_READ;
 
-    if (!uct_shm_key_is_region(errand->place.key)) {
+    if (uct_shm_region_of(errand->place) == 0) {
         return uct_shm_loan_allows(lane, errand->place, errand->length, access) &&
                uct_shm_errand_copy(lane, errand, data);
     }
@@ -94,9 +94,7 @@ void uct_shm_errand_handle(uct_shm_lane_t *lane, const char *body, size_t length
     if (is_get ? __atomic_load_n(word, __ATOMIC_RELAXED) == open
                : uct_shm_turn_pass(word, open, held)) {
         bool is_done = uct_shm_errand_run(lane, &errand, body + sizeof(errand));
-        uct_shm_turn_pass(word, held,
-                          is_done ? uct_shm_turn(errand.serial + 1, UCT_SHM_TURN_OPEN)
-                                  : uct_shm_turn(errand.serial, UCT_SHM_TURN_REFUSED));
+        uct_shm_turn_pass(word, held, uct_shm_turn(errand.serial + is_done, UCT_SHM_TURN_OPEN));
         if (is_done && !is_get) {
             lane->rx.errands_done = errand.serial + 1;
             lane->owes_answer     = true;

@@ -3,11 +3,10 @@
  *
  * They are numbered, and one word in the origin's slot, `errand_turn`, says whose turn it is:
  *
- *   word        | the peer begins n | it succeeds | it cannot  | the origin recalls up to m
- *   ------------+-------------------+-------------+------------+---------------------------
- *   n, open     | n, running        | n + 1, open | n, refused | m, open
- *   n, running  | -                 | n + 1, open | n, refused | it must wait
- *   n, refused  | -                 | -           | -          | m, open
+ *   word       | the peer begins n | it succeeds | it cannot | the origin recalls up to m
+ *   -----------+-------------------+-------------+-----------+---------------------------
+ *   n, open    | n, running        | n + 1, open | n, open   | m, open
+ *   n, running | -                 | n + 1, open | n, open   | it must wait
  *
  * So each piece is written once. A get is never `running`, since a late answer does no harm. */
 #ifndef UCT_SHM_ERRAND_H_
@@ -17,8 +16,7 @@
 
 enum {
     UCT_SHM_TURN_OPEN,
-    UCT_SHM_TURN_RUNNING,
-    UCT_SHM_TURN_REFUSED
+    UCT_SHM_TURN_RUNNING
 };
 
 enum {

@@ -51,9 +51,8 @@ static void uct_shm_lane_announce(uct_shm_lane_t *lane, uct_shm_slot_t *slot)
     lane->super.peer_domain_id = lane->peer->domain_id;
     if (domain->allows_cma && lane->peer->allows_cma &&
         lane->peer->pid_namespace == domain->pid_namespace) {
-        lane->super.caps           = UCT_LANE_CAP_GET | UCT_LANE_CAP_PUT;
-        lane->super.max_rma        = 256 * UCS_MIB;
-        lane->super.max_put_inject = UCT_MAX_INJECTED_PUT;
+        lane->super.caps    = UCT_LANE_CAP_GET | UCT_LANE_CAP_PUT;
+        lane->super.max_rma = 256 * UCS_MIB;
         if (domain->allows_ptrace) {
             uct_shm_tracer_admit((pid_t)lane->peer->pid);
         }

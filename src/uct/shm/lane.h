@@ -25,6 +25,22 @@ typedef struct {
     uint64_t word;  /* the last that we wrote or read there */
 } uct_shm_shuttle_t;
 
+/* Of puts and gets: see transfer.h. */
+typedef struct {
+    struct uct_shm_transfer *first, *last;
+    struct uct_shm_transfer *unfinished; /* the first such, or NULL */
+    struct uct_shm_transfer *unplaced;   /* the first with bytes still to place, or NULL */
+    uint32_t answered, asked;            /* serials of errands */
+    size_t asked_bytes;
+    ucs_time_t deadline;  /* for the next answer; 0 until progress has looked at the clock */
+    ucs_time_t polled_at; /* 0 if nothing was left then */
+    unsigned row;         /* short ones since the last progress call */
+    bool is_overdue;
+    bool is_away;    /* the peer has yet to pass the errands that were recalled */
+    bool is_copying; /* other threads may be in the worker, and only add to the queue */
+    bool is_stuck;   /* only the peer can take it further */
+} uct_shm_queue_t;
+
 struct uct_shm_lane {
     uct_lane_t super;
 
@@ -68,8 +84,8 @@ struct uct_shm_lane {
     ucs_status_t failure; /* to report once the ring is empty */
     uint64_t serial;
     uint64_t answers;
-    ucs_time_t proven_at;                /* when the pid was last known to be the peer's */
-    struct uct_shm_transfers *transfers; /* made by the first put or get */
+    ucs_time_t proven_at; /* when the pid was last known to be the peer's */
+    uct_shm_queue_t queue;
 
     uct_shm_address_t address; /* the peer's */
     uct_shm_inbox_t *peer;

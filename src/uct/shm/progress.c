@@ -266,10 +266,10 @@ static unsigned uct_shm_lane_serve(uct_shm_lane_t *lane)
     if (lane->owes_answer) {
         uct_shm_errand_answer(lane);
     }
-    if (uct_shm_transfers_are_pending(lane)) {
+    if (lane->queue.first != NULL) {
         count = uct_shm_transfers_progress(lane);
     }
-    if (uct_shm_transfers_are_pending(lane) || (lane->closing && uct_shm_lane_is_in_use(lane))) {
+    if (lane->queue.first != NULL || (lane->closing && uct_shm_lane_is_in_use(lane))) {
         uct_shm_lane_wait(lane);
     } else if (lane->closing) {
         upcalls->closed(&lane->super);

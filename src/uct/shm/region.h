@@ -9,10 +9,10 @@
 
 #include "lane.h"
 
-/* Other keys are a loan's, which is odd, or 0 for a plain address. */
-UCS_INLINE bool uct_shm_key_is_region(uint64_t key)
+/* The key, if it is a region's, or else 0. A loan's is odd, and a plain address has none. */
+UCS_INLINE uint64_t uct_shm_region_of(uct_mem_t place)
 {
-    return key != 0 && key % 2 == 0;
+    return place.key % 2 == 0 ? place.key : 0;
 }
 
 /* The store is ordered before the check that follows it. */

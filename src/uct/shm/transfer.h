@@ -1,7 +1,10 @@
 /* A lane's puts and gets, from their origin's side. They wait in one queue and end in its order.
  *
  * Pieces go to the peer as errands, from the front of each transfer. The origin copies from the
- * back, by the kernel: its half of a long one, and whatever a peer that is away leaves over. */
+ * back, by the kernel: its half of a long one, and whatever a peer that is away leaves over.
+ *
+ * There is no put_inject: a put that we had recalled could land after the peer has read a later
+ * message, so none is called done before it is in place. */
 #ifndef UCT_SHM_TRANSFER_H_
 #define UCT_SHM_TRANSFER_H_
 
@@ -9,19 +12,12 @@
 
 ucs_status_t uct_shm_get(uct_lane_t *base, const uct_rma_t *rma, uct_completion_t *comp);
 ucs_status_t uct_shm_put(uct_lane_t *base, const uct_rma_t *rma, uct_completion_t *comp);
-bool uct_shm_put_inject(uct_lane_t *base, const void *payload, size_t length, uct_mem_t remote);
-ucs_status_t uct_shm_settle(uct_lane_t *base, uct_completion_t *comp);
 
 void uct_shm_answer_handle(uct_shm_lane_t *lane, const char *body, size_t length);
 
 /* Returns the number of events. The wait for an errand counts as one until it is overdue, so that
  * the caller neither yields nor sleeps before we have finished alone. */
 unsigned uct_shm_transfers_progress(uct_shm_lane_t *lane);
-
-bool uct_shm_transfers_are_pending(const uct_shm_lane_t *lane);
-
-/* Whether only the peer can take them further. */
-bool uct_shm_transfers_are_stuck(const uct_shm_lane_t *lane);
 
 /* With no completion. */
 void uct_shm_transfers_free(uct_shm_lane_t *lane);

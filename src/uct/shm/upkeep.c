@@ -3,7 +3,6 @@
 #include "cell.h"
 #include "progress.h"
 #include "ring.h"
-#include "transfer.h"
 #include "wake.h"
 
 #define UCT_SHM_STANDBY_PERIOD UCS_MSEC
@@ -103,8 +102,8 @@ static bool uct_shm_lane_may_sleep(uct_shm_lane_t *lane, ucs_time_t *deadline)
     if (lane->failure != UCS_OK || lane->tx.slot == NULL || lane->owes_answer) {
         return false;
     }
-    if (uct_shm_transfers_are_pending(lane)) {
-        if (!uct_shm_transfers_are_stuck(lane)) {
+    if (lane->queue.first != NULL) {
+        if (!lane->queue.is_stuck) {
             return false;
         }
         *deadline = ucs_min(*deadline, ucs_time_now() + UCS_MSEC); /* its answer may find no room */

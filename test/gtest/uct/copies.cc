@@ -120,14 +120,6 @@ protected:
         return finish(completion);
     }
 
-    ucs_status_t settle()
-    {
-        Completion completion;
-        ucs_status_t status =
-            completion.track([&](uct_completion_t *comp) { return shm.settle(near.lane, comp); });
-        return status == UCS_INPROGRESS ? finish(completion) : status;
-    }
-
     void progress_owner()
     {
         for (int i = 0; i < 10; i++) {
@@ -290,47 +282,24 @@ TEST_P(ShortCopy, APollingOwnerSparesTheSystemCall)
     EXPECT_EQ(0u, copies_made);
 }
 
-TEST_P(ShortCopy, AnInjectedPutLandsWhicheverEndGoesOn)
-{
-    for (bool owner_polls : {true, false}) {
-        Bytes sent = pattern(GetParam(), 3 + owner_polls), copy = sent;
-        ASSERT_TRUE(shm.put_inject(near.lane, copy.data(), copy.size(), key));
-        std::fill(copy.begin(), copy.end(), 0);
-        owner_polls ? progress_owner() : REQUIRE_OK(settle());
-        EXPECT_TRUE(same(sent, remote));
-    }
-}
-
-TEST_P(ShortCopy, AnInjectedPutThatTheKernelRefusesWaitsForTheOwner)
+TEST_P(ShortCopy, APutLandsWhileItsOriginComputes)
 {
     Completion completion;
 
-    before_copy = [] { return false; };
-    ASSERT_TRUE(shm.put_inject(near.lane, local.data(), local.size(), key));
-    completion.track([&](uct_completion_t *comp) { return shm.settle(near.lane, comp); });
-    run_until([&] { return !before_copy && uct_worker_arm(&copier.worker) == UCS_OK; });
-    EXPECT_EQ(1u, completion.count);
+    post(true, completion, 0, local.size());
     progress_owner();
-    EXPECT_OK(finish(completion));
     EXPECT_TRUE(same(local, remote));
+    EXPECT_OK(finish(completion));
 }
 
-TEST_P(ShortCopy, OneSettleReportsAnInjectedPutThatWasLost)
+TEST_P(ShortCopy, APutThatAClosedOwnerNeverTookFails)
 {
-    ASSERT_TRUE(shm.put_inject(near.lane, local.data(), local.size(), key));
-    end_region();
-    owner.paused = false;
-    EXPECT_EQ(UCS_ERR_INVALID_ADDR, settle());
-    EXPECT_OK(settle());
-    EXPECT_TRUE(same(pattern(GetParam(), 1), remote));
-}
+    Completion completion;
 
-TEST_P(ShortCopy, ASettleReportsWhatAClosedOwnerNeverTook)
-{
-    ASSERT_TRUE(shm.put_inject(near.lane, local.data(), local.size(), key));
+    post(true, completion, 0, local.size());
     far->close();
     progress_owner();
-    EXPECT_EQ(UCS_ERR_CONNECTION_RESET, settle());
+    EXPECT_EQ(UCS_ERR_CONNECTION_RESET, finish(completion));
 }
 
 TEST_P(ShortCopy, TheOwnerServesOnlyWhatItHasLent)
@@ -512,13 +481,9 @@ TEST_P(Row, EachLandsOnceWhicheverWayItsPiecesTake)
             bool is_put   = random.below(2) == 0;
             length        = std::min(length, local.size() - end);
             memcpy(&(is_put ? local : remote)[end], &expected[end], length);
-            if (!is_put ||
-                !shm.put_inject(near.lane, &local[end], length, {key.address + end, key.key})) {
-                post(is_put, completion, end, length);
-            }
+            post(is_put, completion, end, length);
             end += length;
         }
-        EXPECT_OK(settle());
         EXPECT_OK(finish(completion));
         EXPECT_EQ(0, memcmp(expected.data(), local.data(), end)) << round;
         EXPECT_EQ(0, memcmp(expected.data(), remote.data(), end)) << round;

@@ -87,9 +87,8 @@ TEST(Records, ADamagedOneEndsItsLane)
     // An inject writes its id and header unchecked. A cell's has, from its lowest byte: the bank,
     // the index, whether it is the writer's, the id, and two bytes each of start and length.
     const std::pair<uint8_t, uint64_t> records[] = {
-        {UNKNOWN, 0},    {ERRAND, 0},         {ANSWER, 0},
-        {CELL, 8},       {CELL, 7 | 1 << 16}, {CELL, 255},
-        {CELL, 19 << 8}, {CELL, CELL << 24},  {CELL, 17 * KiB << 48}};
+        {UNKNOWN, 0}, {ERRAND, 0},     {CELL, 8},          {CELL, 7 | 1 << 16},
+        {CELL, 255},  {CELL, 19 << 8}, {CELL, CELL << 24}, {CELL, 17 * KiB << 48}};
 
     for (auto [id, header] : records) {
         for (size_t shuttles_gone : {0, 2}) {
