@@ -11,6 +11,7 @@
 #include <ucs/sys/compiler.h>
 
 #include <infiniband/verbs.h>
+#include <sys/types.h>
 
 BEGIN_C_DECLS
 

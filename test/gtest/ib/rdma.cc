@@ -1,137 +1,16 @@
-// Faults and limits of the verbs transports, through the public API: SRD on the software EFA
-// device, and RC in the verbs lab.
-#include "device.h"
+// What holds on every verbs transport, and RC in the verbs lab, through the public API.
+#include "rdma.h"
 
-#include <common/child.h>
-#include <common/op.h>
 #include <uct/ib/port.h>
 
 #include <arpa/inet.h>
-#include <poll.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
-
-#include <fstream>
 
 namespace test
 {
 namespace
 {
-
-constexpr size_t LARGE = MiB;
-
-bool is_lab()
-{
-    return getenv("VERBS_LAB") != nullptr;
-}
-
-// A measure of what the first or the second device has carried, in bytes.
-long carried(int device)
-{
-    long packets = 0;
-
-    if (!is_lab()) {
-        return efa_count(device == 0 ? "device0_bytes" : "device1_bytes");
-    }
-    usleep(30000); // the kernel caches its counters
-    std::ifstream("/sys/class/infiniband/rxe" + std::to_string(device) +
-                  "/ports/1/hw_counters/rcvd_pkts") >>
-        packets;
-    return packets * 4096;
-}
-
-class Rdma : public testing::Test
-{
-protected:
-    void SetUp() override
-    {
-        if (!is_lab() && !has_software_efa()) {
-            GTEST_SKIP() << "needs contrib/efa-sim/run or contrib/verbs-lab/run";
-        }
-        options.set("TLS", is_lab() ? "rc" : "srd").set("RC_TIMEOUT", "200ms");
-        options.set("NET_DEVICES", is_lab() ? "rxe0:1" : "efa_0:1");
-        objects = is_lab() ? 0 : efa_count("objects");
-    }
-
-    void TearDown() override
-    {
-        sender.reset();
-        receiver.reset();
-        if (has_software_efa()) {
-            EXPECT_EQ(objects, efa_count("objects")) << "verbs objects have leaked";
-        }
-    }
-
-    void connect()
-    {
-        sender   = sender != nullptr ? std::move(sender) : std::make_unique<Node>(options);
-        receiver = std::make_unique<Node>(options);
-        ep       = &sender->connect(receiver->address(), UCP_ERR_HANDLING_MODE_PEER);
-        transfer(pattern(8));
-    }
-
-    void transfer(Span data)
-    {
-        Bytes got(data.count);
-        Op receive = tag_recv(*receiver, got, 1);
-
-        ASSERT_OK(tag_send(*ep, data, 1).wait());
-        ASSERT_OK(receive.wait());
-        ASSERT_TRUE(same(got, data.buffer));
-    }
-
-    void use_two_rails()
-    {
-        options.set("NET_DEVICES", "all");
-        connect();
-        // The second rail connects in the background.
-        long before = carried(1);
-        for (Deadline deadline; carried(1) - before < static_cast<long>(LARGE / 3);
-             deadline.check()) {
-            transfer(pattern(LARGE));
-        }
-    }
-
-    // Mixed sizes to a receiver that is late.
-    void flood(size_t count)
-    {
-        std::vector<Bytes> sent;
-        Ops sends;
-        Random random(1);
-
-        sent.reserve(count);
-        {
-            Pause pause(*receiver);
-            for (size_t i = 0; i < count; i++) {
-                sent.push_back(pattern(i % 16 != 0 ? random.below(40) : random.below(20000), i));
-                sends.push_back(tag_send(*ep, sent.back(), 1));
-            }
-            settle();
-        }
-        for (const Bytes &expected : sent) {
-            Bytes got(expected.size());
-            ASSERT_OK(tag_recv(*receiver, got, 1).wait());
-            ASSERT_TRUE(same(expected, got));
-        }
-        EXPECT_OK(wait_all(sends));
-    }
-
-    NodeOptions options;
-    std::unique_ptr<Node> sender, receiver;
-    Endpoint *ep = nullptr;
-    long objects = 0;
-};
-
-class Srd : public Rdma
-{
-    void SetUp() override
-    {
-        if (!has_software_efa()) {
-            GTEST_SKIP() << "needs contrib/efa-sim/run";
-        }
-        Rdma::SetUp();
-    }
-};
 
 class Rc : public Rdma
 {
@@ -240,7 +119,8 @@ TEST_F(Rdma, ALateReceiverGetsEverythingInOrder)
     options.set("IB_RX_QUEUE_LEN", "16");
     connect();
     flood(is_lab() ? 300 : 5000); // past the wrap of SRD's sequence
-    EXPECT_TRUE(is_lab() || (efa_count("rnr_errors") > 0 && efa_count("reordered") > 0));
+    EXPECT_TRUE(!is_efa || (efa_count("rnr_errors") > 0 && efa_count("reordered") > 0));
+    EXPECT_TRUE(is_lab() || efa_count("rnr_waits") == 0) << "an RC message had no buffer";
 }
 
 TEST_F(Rdma, AChildLeavesItsParentsTrafficAlone)
@@ -270,14 +150,17 @@ TEST_F(Rdma, AKilledPeerEndsEveryRequest)
     });
     Bytes data = pattern(LARGE);
 
+    options.set("UD_TIMEOUT", "2s").set("KEEPALIVE_INTERVAL", "100ms");
     sender   = std::make_unique<Node>(options);
     ep       = &sender->connect(child.receive(), UCP_ERR_HANDLING_MODE_PEER);
     Op large = tag_send(*ep, data, 1);
     Op sync  = tag_send_sync(*ep, {data.data(), 8}, 1);
     ASSERT_OK(flush(*ep).wait());
     child.kill();
-    EXPECT_EQ(UCS_ERR_CONNECTION_RESET, large.wait());
-    EXPECT_EQ(UCS_ERR_CONNECTION_RESET, sync.wait());
+    // On UD, silence is the only sign.
+    ucs_status_t expected = tls == "dc" ? UCS_ERR_ENDPOINT_TIMEOUT : UCS_ERR_CONNECTION_RESET;
+    EXPECT_EQ(expected, large.wait());
+    EXPECT_EQ(expected, sync.wait());
     EXPECT_EQ(1, ep->errors);
 }
 
@@ -388,243 +271,146 @@ TEST(RcGid, TheRoutableOneRanksFirst)
     }
 }
 
-TEST_F(Srd, AHeldReadFailsOnceTheSendersCallbackHasRun)
+// More than any sequence number of 11 bits, and than the receiver has buffers.
+TEST_F(Rdma, ABacklogAtAComputingPeerKeepsItsOrder)
 {
-    for (bool has_two_rails : {false, true}) {
-        Bytes data = pattern(LARGE);
-        Bytes got(LARGE);
-        sender.reset();
-        has_two_rails ? use_two_rails() : connect();
-        std::unique_ptr<Region> successor;
-        long held  = efa_count("held");
-        long bytes = efa_count("read_bytes");
-        Op receive = tag_recv(*receiver, got, 1);
-        {
-            EfaSetting hold("hold", HOLD_READS);
-            Op send = tag_send(*ep, data, 1);
-            progress_until([&] { return efa_count("held") - held == 1 + has_two_rails; });
-            Pause pause(*receiver);
-            send.then([&] { fill_pattern(data.data(), data.size(), 2); });
-            ASSERT_OK(force_close(*ep).wait());
-            ASSERT_EQ(UCS_ERR_CANCELED, send.wait());
-            // The device gives the same key to the next registration.
-            successor = std::make_unique<Region>(*sender, map_params(data.data(), LARGE));
-        }
-        EXPECT_LT(receive.wait(), UCS_OK);
-        EXPECT_EQ(bytes, efa_count("read_bytes"));
-    }
-}
-
-TEST_F(Srd, EveryErrorEndsTheEndpointAndSparesTheWorker)
-{
-    Bytes data = pattern(100);
-
-    connect();
-    for (long error : {1, 2, 5, 7, 8, 9, 11, 12, 13, 14, 15, 18, 99}) {
-        for (long is_delivered : {0, 1}) {
-            EfaSetting code("fail_error", error);
-            EfaSetting delivered("fail_delivered", is_delivered);
-            EfaSetting old("old_status", is_delivered);
-            settle();
-            efa_set("fail_wr", 1);
-            Op send = tag_send_sync(*ep, data, 2);
-            EXPECT_EQ(error == 13 || error == 15 ? UCS_ERR_ENDPOINT_TIMEOUT
-                                                 : UCS_ERR_CONNECTION_RESET,
-                      send.wait());
-            ASSERT_OK(force_close(*ep).wait());
-            connect();
-        }
-    }
-}
-
-TEST_F(Srd, EveryPairOfProfilesAndTinyQueuesCarryData)
-{
-    EfaSetting tiny("queue", 16);
-
-    for (const char *near : {"send-only", "read-only", "read-write", "wide"}) {
-        for (const char *far : {"send-only", "read-only", "read-write"}) {
-            ScopedEnv near_profile("EFA_SIM_PROFILE", near);
-            sender = std::make_unique<Node>(options);
-            ScopedEnv far_profile("EFA_SIM_PROFILE", far);
-            connect();
-            long read = efa_count("read_bytes");
-            transfer(pattern(LARGE));
-            EXPECT_EQ(near[0] == 's' || far[0] == 's' ? 0 : LARGE, efa_count("read_bytes") - read);
-            flood(100);
-        }
-    }
-}
-
-TEST_F(Srd, ASleeperWakesWithoutCompletionEvents)
-{
-    ScopedEnv profile("EFA_SIM_PROFILE", "send-only");
-    Bytes data    = pattern(8);
-    pollfd events = {-1, POLLIN, 0};
-
-    options.context.features |= UCP_FEATURE_WAKEUP;
-    options.set("KEEPALIVE_INTERVAL", "inf");
-    connect();
-    progress_until([&] { return ucp_worker_arm(receiver->worker) == UCS_OK; });
-    Pause pause(*receiver);
-    ASSERT_OK(tag_send(*ep, data, 1).wait());
-    ASSERT_OK(ucp_worker_get_efd(receiver->worker, &events.fd));
-    EXPECT_EQ(1, poll(&events, 1, static_cast<int>(patience()) * 1000));
-}
-
-TEST_F(Srd, RefusedPacketsNeedNoProgressAtTheSender)
-{
-    EfaSetting tiny("queue", 64); // too few places to send them all again at once
-
-    for (const char *retries : {"0", "7"}) {
-        for (bool sees_refusals : {false, true}) {
-            sender.reset();
-            options.set("SRD_RNR_RETRY_COUNT", retries);
-            connect();
-            settle();
-            long errors = efa_count("rnr_errors");
-            long before = efa_set("rnr", 100);
-            for (int i = 0; i < 40; i++) {
-                EXPECT_OK(tag_send(*ep, pattern(8, i), 1).status());
-            }
-            if (sees_refusals) {
-                settle();
-            }
-            Pause pause(*sender);
-            progress_until(
-                [&] { return *retries == '7' || efa_count("rnr_errors") - errors > 80; });
-            efa_set("rnr", before);
-            for (int i = 0; i < 40; i++) {
-                Bytes got(8);
-                ASSERT_OK(tag_recv(*receiver, got, 1).wait());
-                ASSERT_TRUE(same(pattern(8, i), got));
-            }
-        }
-    }
-}
-
-TEST_F(Srd, APeerWithoutBuffersHoldsUpNeitherOthersNorAClose)
-{
-    EfaSetting tiny("queue", 16);
-    Bytes data = pattern(8);
+    const uint64_t count = is_lab() ? 700 : 3000;
+    std::vector<uint64_t> values(count);
     Ops sends;
 
+    options.set("IB_RX_QUEUE_LEN", "4096");
     connect();
-    std::unique_ptr<Node> stalled = std::move(receiver);
-    Endpoint &to_stalled          = *ep;
-    Pause pause(*stalled);
-    for (int i = 0; i < 100; i++) {
-        sends.push_back(tag_send(to_stalled, data, 1));
+    {
+        Pause pause(*receiver);
+        for (uint64_t i = 0; i < count; i++) {
+            sends.push_back(tag_send(*ep, span_of(values[i] = i), 1));
+            progress();
+        }
+        settle();
     }
-    connect();
-    flood(100);
-    EXPECT_OK(force_close(to_stalled).wait());
+    for (uint64_t i = 0, got = count; i < count; i++) {
+        ASSERT_OK(tag_recv(*receiver, span_of(got), 1).wait());
+        ASSERT_EQ(i, got);
+    }
+    EXPECT_OK(wait_all(sends));
 }
 
-TEST_F(Srd, ASilentHostEndsItsEndpointAlone)
+TEST_F(Rdma, WhatWasCalledDoneArrivesAfterTheSenderHasGone)
 {
-    Bytes data = pattern(8);
+    std::vector<Bytes> sent;
+    Ops sends;
 
-    sender = std::make_unique<Node>(options);
+    options.set("IB_RX_QUEUE_LEN", "16");
+    connect(UCP_ERR_HANDLING_MODE_NONE);
     {
-        EfaSetting elsewhere("host", 1);
-        connect();
+        Pause pause(*receiver);
+        do {
+            sent.push_back(pattern(sent.size() % 2 ? 8 : 900, sent.size()));
+            sends.push_back(tag_send(*ep, sent.back(), 1));
+            progress();
+            if (!sends.back().done()) {
+                settle();
+            }
+        } while (sends.back().done() && sent.size() < 2000);
+        EXPECT_LT(sent.size(), 2000U) << "nothing holds the sender back";
+        sends.back().abandon();
+        sender.reset();
     }
-    std::unique_ptr<Node> silent = std::move(receiver);
-    Endpoint &to_silent          = *ep;
+    sent.pop_back();
+    EXPECT_GE(sent.size(), 4U);
+    CapturedOutput output; // the sender has left a send unfinished
+    for (const Bytes &expected : sent) {
+        Bytes got(expected.size());
+        ASSERT_OK(tag_recv(*receiver, got, 1).wait());
+        ASSERT_TRUE(same(expected, got));
+    }
+}
+
+TEST_F(Rdma, ShortPutsAndGetsNeedNoProgressAtTheTarget)
+{
     connect();
-    EfaSetting aim("aim_host", 1);
-    EfaSetting fail("fail_wr", -1);
-    Op send = tag_send_sync(to_silent, data, 1);
-    flood(100);
-    EXPECT_EQ(UCS_ERR_ENDPOINT_TIMEOUT, send.wait());
+    Region region(*receiver, 8 * KiB, Memory::heap);
+    Key key(*ep, region);
+    Pause pause(*receiver);
+    for (size_t size : {1, 8, 200, 4096, 8192}) {
+        Bytes data = pattern(size, size), got(size);
+        ASSERT_OK(put(*ep, data, region.address(), key).wait());
+        ASSERT_OK(flush(*ep).wait());
+        EXPECT_TRUE(same(data, region.data));
+        ASSERT_OK(get(*ep, got, region.address(), key).wait());
+        EXPECT_TRUE(same(data, got));
+    }
+}
+
+TEST_F(Rdma, AFlushSucceedsAfterTheTargetHasSeenAPutAndUnmapped)
+{
+    connect();
+    Region region(*receiver, 8, Memory::heap);
+    Key key(*ep, region);
+    ASSERT_OK(put(*ep, span_of(uint64_t{7}), region.address(), key).wait());
+    progress_until([&] { return region.load<uint64_t>() == 7; });
+    region.unmap();
+    EXPECT_OK(flush(*ep).wait());
+}
+
+TEST_F(Rdma, AChildsCleanUpLeavesItsParentsConnectionAlone)
+{
+    Bytes data = pattern(LARGE);
+
+    connect();
+    auto region = std::make_unique<Region>(*sender, LARGE, Memory::heap);
+    transfer(data);
+    EXPECT_EQ(0, run_in_child([&] {
+                  region.reset();
+                  sender.reset();
+                  receiver.reset();
+              }));
+    transfer(data);
     EXPECT_EQ(0, ep->errors);
 }
 
-TEST_F(Srd, PacketsOfADeadPeerDoNotReachItsSuccessor)
+TEST_F(Rdma, PeersThatComeAndGoLeaveNothingBehind)
 {
-    EfaSetting ghosts("ghosts", 1);
-    long before = efa_count("ghost_packets");
+    if (is_lab()) {
+        GTEST_SKIP() << "needs the counters of the software device";
+    }
+    Bytes data = pattern(LARGE);
+    long first = 0;
 
+    options.set("RCACHE_ENABLE", "n");
     connect();
-    settle();
-    {
-        EfaSetting hold("hold", HOLD_SENDS);
-        for (int i = 0; i < 4; i++) {
-            ASSERT_OK(tag_send(*ep, pattern(8, 100), 2).status());
+    for (int round = 0; round < 3; round++) {
+        for (int i = 0; i < 10; i++) {
+            sender = std::make_unique<Node>(options);
+            ep     = &sender->connect(receiver->address(), UCP_ERR_HANDLING_MODE_PEER);
+            transfer(data);
+            ASSERT_OK((i % 2 ? force_close : flush_close)(*ep).wait());
         }
         sender.reset();
+        if (round == 0) {
+            settle();
+            first = efa_count("objects") + static_cast<long>(open_descriptors());
+        }
     }
-    sender = std::make_unique<Node>(options);
-    ep     = &sender->connect(receiver->address());
-    flood(100);
-    EXPECT_GE(efa_count("ghost_packets") - before, 4);
+    progress_until([&] { return efa_count("objects") + static_cast<long>(open_descriptors()) <= first + 1; });
 }
 
-TEST_F(Srd, ABufferIsRegisteredOnce)
+TEST_F(Rdma, FreedMemoryIsUnpinned)
 {
-    Bytes data = pattern(LARGE);
-    Bytes got(LARGE);
-    long before = 0;
+    if (is_lab() || !reuses_registrations()) {
+        GTEST_SKIP() << "needs userfaultfd, and the counters of the software device";
+    }
+    void *pages = mmap(nullptr, 4 * LARGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 
     connect();
-    Region known(*sender, map_params(data.data(), LARGE));
-    Region target(*receiver, map_params(got.data(), LARGE));
-    for (int i = 0; i < 2; i++) {
-        before     = efa_count("registrations");
-        Op receive = tag_recv(*receiver, got, 1);
-        ASSERT_OK(tag_send(*ep, data, 1).wait());
-        ASSERT_OK(receive.wait());
-    }
-    EXPECT_EQ(before, efa_count("registrations"));
-}
-
-// Warnings come once in a process, so these take one each.
-TEST_F(Srd, WithoutLockedMemoryMessagesAreCopied)
-{
-    EXPECT_EQ(0, run_in_child([&] {
-                  CapturedOutput output;
-                  connect();
-                  EfaSetting limit("memlock", 0);
-                  long read = efa_count("read_bytes");
-                  transfer(pattern(LARGE));
-                  transfer(pattern(2 * LARGE));
-                  EXPECT_EQ(read, efa_count("read_bytes"));
-                  EXPECT_TRUE(contains(output.text(), "ulimit -l"));
-                  EXPECT_EQ(1U, output.lines());
-              }));
-}
-
-TEST_F(Srd, AFailedRegistrationEvictsAndTriesAgain)
-{
-    Bytes first  = pattern(LARGE);
-    Bytes second = pattern(LARGE);
-
-    connect();
-    Region known(*sender, map_params(first.data(), LARGE));
-    transfer(first);
-    long read = efa_count("read_bytes");
-    efa_set("fail_reg", 1);
-    transfer(second);
-    EXPECT_EQ(0, efa_set("fail_reg", 0));
-    EXPECT_EQ(LARGE, efa_count("read_bytes") - read);
-}
-
-TEST_F(Srd, ADeviceThatCannotStartIsLeftOutWithOneWarning)
-{
-    EfaSetting one("devices", 1);
-
-    for (long failing_call = 0; failing_call <= 4; failing_call++) {
-        EXPECT_EQ(0, run_in_child([&] {
-                      CapturedOutput output;
-                      efa_set(failing_call == 0 ? "memlock" : "fail_create",
-                              failing_call == 0 ? 64 * KiB : failing_call);
-                      options.set("TLS", "srd,sm").set("WARN_INVALID_CONFIG", "n");
-                      connect();
-                      EXPECT_TRUE(contains(output.text(), "efa_0:1 is left out"));
-                      EXPECT_TRUE(contains(output.text(), "ulimit -l"));
-                      EXPECT_EQ(1U, output.lines());
-                  }));
-    }
+    transfer({pages, 4 * LARGE});
+    settle();
+    Bytes got(4 * LARGE);
+    Op receive = tag_recv(*receiver, got, 1);
+    ASSERT_OK(tag_send(*ep, {pages, 4 * LARGE}, 1).wait());
+    long locked = efa_count("locked_bytes");
+    munmap(pages, 4 * LARGE);
+    progress_until([&] { return efa_count("locked_bytes") <= locked - static_cast<long>(4 * LARGE); });
 }
 
 TEST_F(Rdma, PeersOnOneHostPreferSharedMemory)
