@@ -129,7 +129,7 @@ static int sim_cq_take_first(sim_cq_t *cq, sim_completion_t *taken)
         sim_engine_step();
     }
     int error = sim_cq_take(cq, taken);
-    if (error == ENOENT && ++cq->idle_polls % 64 == 0) {
+    if (error == ENOENT && ++cq->idle_polls % 64 == 0 && sim_settings.yield) {
         sched_yield();
     }
     return error;

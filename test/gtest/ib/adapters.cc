@@ -101,7 +101,9 @@ TEST_F(Adapter, RoceHasTheTrafficClassOfItsSettingOrItsPortOrElse106)
     write_sysfs("infiniband/hca_0/tc/1/traffic_class", "Global tclass=160");
     reconnect();
     EXPECT_EQ(160, efa_count("traffic_class"));
-    options.set("IB_TRAFFIC_CLASS", "8").set("RC_VERBS_TRAFFIC_CLASS", "auto").set("RC_MLX5_TRAFFIC_CLASS", "12");
+    options.set("IB_TRAFFIC_CLASS", "8")
+        .set("RC_VERBS_TRAFFIC_CLASS", "auto")
+        .set("RC_MLX5_TRAFFIC_CLASS", "12");
     reconnect();
     EXPECT_EQ(12, efa_count("traffic_class"));
 }
@@ -126,7 +128,8 @@ TEST_F(Adapter, SubnetsSelectPorts)
     EfaSetting two("devices", 2);
     auto ports = [&](const char *name, const char *value) {
         Node node(NodeOptions(options).set(name, value));
-        std::string report = printed_by([&](FILE *file) { ucp_context_print_info(node.context, file); });
+        std::string report =
+            printed_by([&](FILE *file) { ucp_context_print_info(node.context, file); });
         return !!contains(report, "hca_0") + 2 * !!contains(report, "hca_1");
     };
 
@@ -154,7 +157,8 @@ TEST_F(Adapter, ATenantTalksInItsOwnPartitionAndKnowsAnothersAtOnce)
     Node other(options);
     ucs_status_t status = UCS_OK;
     Bytes address       = other.address();
-    EXPECT_EQ(nullptr, sender->try_create_endpoint(address_params(address.data()), UCP_ERR_HANDLING_MODE_NONE, &status));
+    EXPECT_EQ(nullptr, sender->try_create_endpoint(address_params(address.data()),
+                                                   UCP_ERR_HANDLING_MODE_NONE, &status));
     EXPECT_TRUE(contains(output.text(), "another partition"));
 }
 
@@ -282,8 +286,9 @@ TEST_F(Adapter, ABondGetsAQueuePairForEachMember)
     write_sysfs("net/bond0/bonding/ad_num_ports", "2");
     options.set("RC_SETUP_DEVICE", "lo");
     connect();
-    transfer(pattern(LARGE));
-    progress_until([] { return efa_count("rc_qps") == 4; });
+    for (Deadline deadline; efa_count("rc_qps") < 4; deadline.check()) {
+        transfer(pattern(LARGE));
+    }
 }
 
 TEST_F(Adapter, WithoutReuseMessagesUpToAMebibyteAreCopied)
@@ -364,7 +369,7 @@ TEST_F(Ud, TheTeardownRuleHoldsOnABadFabric)
     options.set("UD_TIMEOUT", "5s");
     for (int round = 0; round < 24; round++) {
         const Bytes original = pattern(LARGE, round);
-        Bytes data = original, got(LARGE);
+        Bytes data           = original, got(LARGE);
         options.set("TLS", round % 2 ? "ud" : "dc");
         reconnect();
         Op receive = tag_recv(*receiver, got, 1);
@@ -400,8 +405,8 @@ TEST_F(Ud, ALostPacketIsSentAgainWhileBothWorkersCompute)
 
 TEST_F(Ud, AFirstMessageAndItsFlushNeedNoProgressAtThePeer)
 {
-    sender   = std::make_unique<Node>(options);
-    receiver = std::make_unique<Node>(options);
+    sender     = std::make_unique<Node>(options);
+    receiver   = std::make_unique<Node>(options);
     Bytes data = pattern(8), got(8);
     {
         Pause pause(*receiver);

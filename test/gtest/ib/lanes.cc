@@ -79,7 +79,8 @@ TEST_P(Lanes, APeerThatComputesIsNotSilentHoweverMuchWaitsForIt)
     near->lane->watched  = true;
     near->lane->patience = patience;
     b->paused            = true;
-    for (double end = seconds_now() + 1.25 * patience / UCS_SEC; seconds_now() < end; run_for(0.01)) {
+    for (double end = seconds_now() + 1.25 * patience / UCS_SEC; seconds_now() < end;
+         run_for(0.01)) {
         while (near->is_writable && near->try_send({1}, nullptr) == UCS_OK) {
             sent++;
         }
@@ -141,7 +142,8 @@ TEST_P(Lanes, ADeadAdapterEndsItsOperationsWithoutCompletingThem)
 
     set_link(0, 0, Link::fatal);
     near->send(1, data);
-    EXPECT_EQ(UCS_ERR_ENDPOINT_TIMEOUT, finish([&](auto *comp) { return near->transport().flush(near->lane, comp); }));
+    EXPECT_EQ(UCS_ERR_ENDPOINT_TIMEOUT,
+              finish([&](auto *comp) { return near->transport().flush(near->lane, comp); }));
     run_until([&] { return near->failure != UCS_OK; });
     near->close();
     run_until([&] { return near->lane == nullptr; });
@@ -159,15 +161,40 @@ TEST_P(Lanes, InjectedPutsAreInPlaceOnceSettled)
     if (transport.put_inject == nullptr) {
         GTEST_SKIP() << "UD's puts need a rail, which may be refused";
     }
-    ASSERT_OK(transport.mem_reg(b->iface->domain, window.data(), window.size(), UCT_ACCESS_WRITE, &mem));
+    ASSERT_OK(
+        transport.mem_reg(b->iface->domain, window.data(), window.size(), UCT_ACCESS_WRITE, &mem));
     b->paused = true;
-    for (size_t size = 1, offset = 0; size <= near->lane->max_put_inject; offset += size, size *= 2) {
+    for (size_t size = 1, offset = 0; size <= near->lane->max_put_inject;
+         offset += size, size *= 2) {
         Bytes data = pattern(size, size);
         std::copy(data.begin(), data.end(), expected.begin() + static_cast<long>(offset));
-        ASSERT_TRUE(transport.put_inject(near->lane, data.data(), size, {mem->address + offset, mem->key}));
+        ASSERT_TRUE(
+            transport.put_inject(near->lane, data.data(), size, {mem->address + offset, mem->key}));
     }
     EXPECT_OK(finish([&](auto *comp) { return transport.settle(near->lane, comp); }));
     EXPECT_TRUE(same(expected, window));
+    transport.mem_dereg(b->iface->domain, mem);
+}
+
+TEST_P(Lanes, AMessageDoesNotOvertakeAnInjectedPut)
+{
+    const uct_transport_t &transport = near->transport();
+    uint64_t word = 0, value = 7;
+    uct_mem_t *mem = nullptr;
+
+    if (transport.put_inject == nullptr) {
+        GTEST_SKIP() << "UD's puts need a rail, which may be refused";
+    }
+    ASSERT_OK(transport.mem_reg(b->iface->domain, &word, sizeof(word), UCT_ACCESS_WRITE, &mem));
+    far->on_message = [&] { EXPECT_EQ(value, word); };
+    {
+        EfaSetting hold("hold", HOLD_WRITES);
+        ASSERT_TRUE(transport.put_inject(near->lane, &value, sizeof(value), *mem));
+        ASSERT_TRUE(transport.inject(near->lane, 1, 0, nullptr, 0));
+        near->send(1, {});
+        run_for(0.02);
+    }
+    run_until([&] { return far->messages.size() == 2; });
     transport.mem_dereg(b->iface->domain, mem);
 }
 
@@ -176,21 +203,25 @@ TEST_P(Lanes, DmabufsAreReadAndWrittenWithNoAccessByTheCpu)
     const uct_transport_t &transport = near->transport();
     const size_t size = 64 * KiB, offset = 64 * KiB + 100;
     Bytes data = pattern(size), got(size);
-    char *addresses = static_cast<char *>(mmap(nullptr, 4 * size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
-    int files[]     = {memfd_create("near", 0), memfd_create("far", 0)};
+    char *addresses =
+        static_cast<char *>(mmap(nullptr, 4 * size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+    int files[]      = {memfd_create("near", 0), memfd_create("far", 0)};
     uct_mem_t *local = nullptr, *remote = nullptr;
 
     ASSERT_EQ(0, ftruncate(files[0], 4 * size) | ftruncate(files[1], 4 * size));
-    ASSERT_OK(transport.mem_import(a->iface->domain, addresses + 100, size, files[0], offset, 0, &local));
-    ASSERT_OK(transport.mem_import(b->iface->domain, addresses + 2 * size + 100, size, files[1], offset,
-                                   UCT_ACCESS_READ | UCT_ACCESS_WRITE, &remote));
+    ASSERT_OK(
+        transport.mem_import(a->iface->domain, addresses + 100, size, files[0], offset, 0, &local));
+    ASSERT_OK(transport.mem_import(b->iface->domain, addresses + 2 * size + 100, size, files[1],
+                                   offset, UCT_ACCESS_READ | UCT_ACCESS_WRITE, &remote));
     long registrations = efa_count("registrations");
     for (size_t length : {size_t{8}, size}) {
         for (bool is_put : {false, true}) {
             uct_rma_t rma = {addresses + 100, length, *remote, local};
             fill_pattern(data.data(), size, length + is_put);
             ASSERT_EQ(length, pwrite(files[!is_put], data.data(), length, offset));
-            ASSERT_OK(finish([&](auto *comp) { return (is_put ? transport.put : transport.get)(near->lane, &rma, comp); }));
+            ASSERT_OK(finish([&](auto *comp) {
+                return (is_put ? transport.put : transport.get)(near->lane, &rma, comp);
+            }));
             ASSERT_EQ(length, pread(files[is_put], got.data(), length, offset));
             EXPECT_EQ(0, memcmp(data.data(), got.data(), length));
         }
@@ -212,9 +243,10 @@ TEST_P(Lanes, ClosingOneLaneSparesAnotherThatLentTheSameBuffer)
     End *lenders[] = {far, &b->await_accepted(1)};
     lenders[1]->send(1, {});
     for (int i : {0, 1}) {
-        ASSERT_OK(far->transport().lend(lenders[i]->lane, data.data(), data.size(), UCT_ACCESS_READ, &loans[i]));
+        ASSERT_OK(far->transport().lend(lenders[i]->lane, data.data(), data.size(), UCT_ACCESS_READ,
+                                        &loans[i]));
     }
-    uct_rma_t rma = {got.data(), got.size(), *loans[1]};
+    uct_rma_t rma                    = {got.data(), got.size(), *loans[1]};
     const uct_transport_t &transport = far->transport();
     uct_lane_t *closing              = far->lane;
     bool is_shared                   = is_efa() && loans[0]->key == loans[1]->key;
@@ -233,7 +265,8 @@ TEST_P(Lanes, ClosingOneLaneSparesAnotherThatLentTheSameBuffer)
     run_until([&] { return far->lane == nullptr; });
 }
 
-INSTANTIATE_TEST_SUITE_P(, Lanes, testing::Values("rc", "dc", "srd"), [](const auto &info) { return info.param; });
+INSTANTIATE_TEST_SUITE_P(, Lanes, testing::Values("rc", "dc", "srd"),
+                         [](const auto &info) { return info.param; });
 
 } // namespace
 } // namespace test

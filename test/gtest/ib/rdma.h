@@ -1,5 +1,5 @@
-// Two nodes on an RDMA device: the software one that is preloaded, or the verbs lab's. On an adapter,
-// LANEWAY_TEST_TLS=dc takes UD with its rails in place of RC.
+// Two nodes on an RDMA device: the software one that is preloaded, or the verbs lab's. On an
+// adapter, LANEWAY_TEST_TLS=dc takes UD with its rails in place of RC.
 #ifndef TEST_IB_RDMA_H
 #define TEST_IB_RDMA_H
 
@@ -48,8 +48,8 @@ protected:
         }
         const char *named = getenv("LANEWAY_TEST_TLS");
         const char *make  = getenv("EFA_SIM_PROFILE");
-        is_efa = !is_lab() && (make == nullptr || (make[0] != 'c' && make[0] != 'e'));
-        tls    = is_efa ? "srd" : named != nullptr && strcmp(named, "srd") != 0 ? named : "rc";
+        is_efa            = !is_lab() && (make == nullptr || (make[0] != 'c' && make[0] != 'e'));
+        tls = is_efa ? "srd" : named != nullptr && strcmp(named, "srd") != 0 ? named : "rc";
         options.set("TLS", tls).set("RC_TIMEOUT", "200ms");
         options.set("NET_DEVICES", is_lab() ? "rxe0:1" : is_efa ? "efa_0:1" : "hca_0:1");
         objects = is_lab() ? 0 : efa_count("objects");

@@ -318,7 +318,8 @@ TEST_F(Srd, TheRanksOfAHostShareOutItsDevicesAndTheirPages)
 
     options.set("NET_DEVICES", "all").set("MAX_RNDV_RAILS", "1");
     connect();
-    std::string report = printed_by([&](FILE *file) { ucp_context_print_info(sender->context, file); });
+    std::string report =
+        printed_by([&](FILE *file) { ucp_context_print_info(sender->context, file); });
     for (int i = 0; i < 8; i++) {
         EXPECT_EQ(i == 3 || i == 4, !!contains(report, "efa_" + std::to_string(i))) << report;
     }

@@ -84,15 +84,16 @@ typedef struct {
     uct_ib_lane_t super;
     uct_dgram_host_t *host;
     uint32_t qkey;
-    uint32_t peer_number; /* 0 until the two ends are joined */
-    uint32_t sequence;    /* of the next message to send */
-    uint32_t acked;       /* UD: the peer has all before it */
-    uint32_t expected;    /* of the next message to take */
-    uint32_t told;        /* UD: `expected`, as the peer last heard it */
-    uint32_t recovery;    /* UD: a loss before it is one that the window has paid for */
-    uint16_t window;      /* UD: of congestion */
-    uint16_t threshold;   /* from which it grows slowly */
-    uint16_t num_posted;  /* signalled requests */
+    uint32_t peer_number;  /* 0 until the two ends are joined */
+    uint32_t sequence;     /* of the next message to send */
+    uint32_t acked;        /* UD: the peer has all before it */
+    uint32_t expected;     /* of the next message to take */
+    uint32_t told;         /* UD: `expected`, as the peer last heard it */
+    uint32_t recovery;     /* UD: a loss before it is one that the window has paid for */
+    uint16_t window;       /* UD: of congestion */
+    uint16_t threshold;    /* from which it grows slowly */
+    uint16_t num_posted;   /* signalled requests */
+    uint16_t num_injected; /* SRD: posted puts that later messages must not overtake */
     uint16_t rail_round;
     uint16_t tries; /* of the timer, since the last success; SRD's OPEN has about one a second */
     uint8_t state;

@@ -197,7 +197,7 @@ static bool uct_srd_inject(uct_lane_t *base, uint8_t id, uint64_t header, const 
         return uct_dgram_inject(base, id, header, payload, length);
     }
     if (ucs_unlikely(iface->queue_room <= 0 || lane->next != &lane->outgoing ||
-                     lane->state != UCT_DGRAM_JOINED)) {
+                     lane->num_injected > 0 || lane->state != UCT_DGRAM_JOINED)) {
         uct_dgram_unlock(iface);
         return uct_dgram_inject(base, id, header, payload, length);
     }
@@ -250,7 +250,8 @@ static unsigned uct_srd_progress(uct_poller_t *poller)
         uct_dgram_deliver_plain(iface, lane, wc, UCT_DGRAM_SRD_HEADER);
         return 1;
     }
-    if ((wc->wr_id & UCT_DGRAM_WR_TAGS) || wc->status != IBV_WC_SUCCESS || iface->queue_room == 0) {
+    if ((wc->wr_id & UCT_DGRAM_WR_TAGS) || wc->status != IBV_WC_SUCCESS || iface->queue_room == 0 ||
+        ((uct_ib_op_t *)wc->wr_id)->kind == UCT_IB_OP_INJECTED_PUT) {
         return uct_dgram_report(iface, count);
     }
     uct_ib_op_t *op  = (uct_ib_op_t *)wc->wr_id;

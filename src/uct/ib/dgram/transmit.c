@@ -117,19 +117,28 @@ int uct_dgram_note_post(uct_dgram_iface_t *iface, uct_dgram_lane_t *lane, uct_dg
     return error;
 }
 
+static bool uct_srd_lane_may_post(const uct_dgram_lane_t *lane, ucs_list_t *link, unsigned injected)
+{
+    return link != &lane->outgoing &&
+           (injected == 0 || uct_dgram_op_at(link)->kind > UCT_IB_OP_SEND);
+}
+
 /* A batch is posted as a whole, or not at all. */
 static int uct_srd_lane_post(uct_dgram_lane_t *lane)
 {
     uct_dgram_iface_t *iface = uct_dgram_lane_iface(lane);
     struct ibv_qp_ex *qp     = iface->qp_ex;
+    unsigned injected        = lane->num_injected;
     int count                = 0;
 
     ibv_wr_start(qp);
-    for (ucs_list_t *link = lane->next; link != &lane->outgoing && count < iface->queue_room;
-         link             = link->next, count++) {
+    for (ucs_list_t *link = lane->next;
+         uct_srd_lane_may_post(lane, link, injected) && count < iface->queue_room;
+         link = link->next, count++) {
         uct_ib_op_t *op = uct_dgram_op_at(link);
         qp->wr_id       = (uintptr_t)op;
         qp->wr_flags    = IBV_SEND_SIGNALED;
+        injected += op->kind == UCT_IB_OP_INJECTED_PUT;
         if (op->kind <= UCT_IB_OP_SEND) {
             memcpy((void *)op->sge[0].addr, &op->sequence, UCT_DGRAM_SRD_HEADER);
             ibv_wr_send_imm(qp, op->immediate);
@@ -146,7 +155,8 @@ static int uct_srd_lane_post(uct_dgram_lane_t *lane)
         }
         ibv_wr_set_ud_addr(qp, lane->host->ah, lane->super.source_qp, lane->qkey);
     }
-    int error = ibv_wr_complete(qp);
+    int error          = ibv_wr_complete(qp);
+    lane->num_injected = error == 0 ? (uint16_t)injected : lane->num_injected;
     for (; error == 0 && count > 0; count--) {
         ucs_list_del_first(&lane->outgoing);
         lane->next = lane->outgoing.next;
@@ -228,8 +238,9 @@ void uct_dgram_lane_wake(uct_dgram_lane_t *lane)
 
 static bool uct_dgram_lane_may_post(const uct_dgram_lane_t *lane)
 {
-    return uct_dgram_lane_iface(lane)->is_lossy ? uct_ud_lane_may_post(lane)
-                                                : lane->next != &lane->outgoing;
+    return uct_dgram_lane_iface(lane)->is_lossy
+               ? uct_ud_lane_may_post(lane)
+               : uct_srd_lane_may_post(lane, lane->next, lane->num_injected);
 }
 
 void uct_dgram_lane_transmit(uct_dgram_lane_t *lane)
@@ -387,6 +398,9 @@ void uct_dgram_handle_sent(uct_dgram_iface_t *iface, const struct ibv_wc *wc)
     iface->queue_room += iface->is_lossy ? op->queue_places : 1;
     op->queue_places = 0;
     lane->num_posted--;
+    if (op->kind == UCT_IB_OP_INJECTED_PUT && --lane->num_injected == 0) {
+        uct_dgram_lane_wake(lane);
+    }
     if (iface->is_lossy) {
         if (op->outcome != UCS_INPROGRESS) {
             uct_dgram_op_finish(op, (ucs_status_t)op->outcome);

@@ -131,6 +131,7 @@ static uct_rc_lane_t *uct_rc_lane_create(uct_rc_iface_t *iface, uct_lane_t *setu
         return NULL;
     }
     uct_ib_lane_adopt(&lane->super);
+    ucs_list_init(&lane->unproven_link);
     lane->setup = setup;
     int error   = uct_rc_lane_equip(lane);
     if (error != 0) {
@@ -145,15 +146,41 @@ static uct_rc_lane_t *uct_rc_lane_create(uct_rc_iface_t *iface, uct_lane_t *setu
     return lane;
 }
 
+/* False if the caller knows of the lane already, or never will. */
+static bool uct_rc_lane_hand_over(uct_rc_lane_t *lane)
+{
+    if (ucs_list_is_empty(&lane->unproven_link) || uct_rc_lane_iface(lane)->super.is_closing) {
+        return false;
+    }
+    ucs_list_del_init(&lane->unproven_link);
+    lane->super.is_deaf = lane->super.is_closed = false;
+    return true;
+}
+
+void uct_rc_lane_reveal(uct_rc_lane_t *lane)
+{
+    if (uct_rc_lane_hand_over(lane)) {
+        lane->super.super.iface->worker->upcalls->accepted(&lane->super.super);
+    }
+}
+
 ucs_status_t uct_rc_lane_open(uct_iface_t *base, const uct_peer_t *peer, uint64_t channel,
                               uint8_t path, uct_lane_t **lane_p)
 {
     uct_rc_iface_t *iface = (uct_rc_iface_t *)base;
     uct_peer_t setup_peer = uct_rc_setup_peer(peer);
+    uct_lane_key_t key    = uct_lane_key(peer, channel, path);
     uct_lane_t *setup;
+
+    ucs_list_for_each(uct_rc_lane_t, lane, &iface->unproven, unproven_link) {
+        if (uct_lane_key_equal(&lane->super.super.key, &key) && lane->super.failure == UCS_OK &&
+            uct_rc_lane_hand_over(lane)) {
+            *lane_p = &lane->super.super;
+            return UCS_OK;
+        }
+    }
     ucs_status_t status =
         iface->setup->transport->lane_open(iface->setup, &setup_peer, channel, path, &setup);
-
     if (status != UCS_OK) {
         return status;
     }
@@ -184,15 +211,12 @@ static bool uct_rc_lane_say(uct_rc_lane_t *lane)
     return lane->setup->iface->transport->send(lane->setup, &message, NULL) == UCS_OK;
 }
 
-void uct_rc_lane_attend(uct_ib_lane_t *base)
+static void uct_rc_lane_advance(uct_rc_lane_t *lane)
 {
-    uct_rc_lane_t *lane = (uct_rc_lane_t *)base;
+    uct_ib_lane_t *base = &lane->super;
 
     if (lane->said == 0 && uct_rc_lane_is_hopeless(lane)) {
         uct_ib_lane_fail(base, UCS_ERR_UNREACHABLE, "its port did not answer a moment ago");
-    }
-    if (base->failure != UCS_OK && !base->is_closing && lane->qp != NULL) {
-        uct_ib_rc_stop(lane->qp); /* or its operations would wait out every retry */
     }
     if (base->is_closing || base->failure != UCS_OK) {
         return;
@@ -210,12 +234,29 @@ void uct_rc_lane_attend(uct_ib_lane_t *base)
     }
 }
 
+void uct_rc_lane_attend(uct_ib_lane_t *base)
+{
+    uct_rc_lane_t *lane = (uct_rc_lane_t *)base;
+
+    uct_rc_lane_advance(lane);
+    if (base->failure != UCS_OK && !ucs_list_is_empty(&lane->unproven_link)) {
+        uct_ib_iface_drain(uct_ib_lane_iface(base)); /* a message would reveal it */
+        if (!ucs_list_is_empty(&lane->unproven_link)) {
+            uct_ib_lane_close(&base->super);
+        }
+    }
+    if (base->failure != UCS_OK && !base->is_closing && lane->qp != NULL) {
+        uct_ib_rc_stop(lane->qp); /* or its operations would wait out every retry */
+    }
+}
+
 /* The peer's adapter answers, whatever its process does. Any request under way is a probe. */
 ucs_time_t uct_rc_lane_check(uct_ib_lane_t *base, ucs_time_t now, bool should_probe)
 {
     uct_rc_lane_t *lane = (uct_rc_lane_t *)base;
 
-    lane->setup->watched = base->super.watched;
+    lane->setup->watched  = base->super.watched;
+    lane->setup->patience = lane->heard < UCT_RC_STEPS ? base->super.patience : 0;
     if (base->super.patience != 0) {
         base->super.max_rma = ucs_min(base->super.max_rma, UCT_RC_PATIENT_RMA);
     }
@@ -261,7 +302,7 @@ static void uct_rc_on_step(uct_lane_t *setup, const void *data, size_t length)
     if (lane->super.failure == UCS_OK && lane->heard++ == UCT_RC_HELLO) {
         uct_rc_lane_greet(lane, data);
     }
-    uct_rc_lane_attend(&lane->super);
+    uct_rc_lane_advance(lane);
 }
 
 static void uct_rc_on_accepted(uct_lane_t *setup)
@@ -273,17 +314,15 @@ static void uct_rc_on_accepted(uct_lane_t *setup)
         return;
     }
     uct_rc_lane_t *lane = uct_rc_lane_create(iface, setup);
-    if (lane != NULL && lane->super.failure != UCS_OK) {
-        lane->super.is_closed = true; /* so that only the peer hears of it, and tries another way */
-        uct_ib_lane_close(&lane->super.super);
-    } else if (lane != NULL) {
-        iface->super.super.worker->upcalls->accepted(&lane->super.super);
+    if (lane != NULL) {
+        lane->super.is_deaf = lane->super.is_closed = true;
+        ucs_list_add_tail(&iface->unproven, &lane->unproven_link);
     }
 }
 
 static void uct_rc_on_writable(uct_lane_t *setup)
 {
-    uct_rc_lane_attend(setup->owner);
+    uct_rc_lane_advance(setup->owner);
 }
 
 static void uct_rc_on_failed(uct_lane_t *setup, ucs_status_t status)
@@ -318,6 +357,7 @@ void uct_rc_lane_stop(uct_ib_lane_t *base)
         lane->heard == UCT_RC_STEPS) {
         uct_rc_lane_note_dead_end(lane);
     }
+    ucs_list_del_init(&lane->unproven_link);
     lane->stop_time                         = ucs_time_now();
     uct_rc_lane_iface(lane)->is_setup_armed = false;
     lane->setup->iface->transport->lane_close(lane->setup);

@@ -239,6 +239,7 @@ static UCS_NOINLINE void uct_rc_handle_sent(uct_ib_iface_t *iface, const struct 
     ((uct_rc_lane_t *)op->lane)->asked_time = 0;
     if (ucs_unlikely(!op->lane->is_connected)) {
         uct_ib_lane_connected(op->lane);
+        uct_rc_lane_reveal((uct_rc_lane_t *)op->lane);
     }
     uct_ib_op_complete(op, UCS_OK);
 }
@@ -257,7 +258,7 @@ UCS_INLINE void uct_rc_handle_one(uct_ib_iface_t *iface, const struct ibv_wc *wc
                             lane->super.source_qp != wc->qp_num)) {
         uct_rc_handle_odd_receive(iface, wc);
     } else {
-        if (ucs_likely(!lane->super.is_deaf)) {
+        if (ucs_likely(!lane->super.is_deaf) || (uct_rc_lane_reveal(lane), !lane->super.is_deaf)) {
             iface->super.worker->handlers[wc->imm_data % UCT_MESSAGE_IDS](
                 &lane->super.super, (const void *)slot->sge.addr, wc->byte_len);
         }
@@ -366,6 +367,7 @@ static ucs_status_t uct_rc_iface_open(uct_domain_t *base, uct_worker_t *worker, 
     if (iface == NULL) {
         return UCS_ERR_NO_MEMORY;
     }
+    ucs_list_init(&iface->unproven);
     iface->super.receives.size = UCT_IB_BUFFER_SIZE;
     iface->super.credit_cost   = 1;
     ucs_status_t status =

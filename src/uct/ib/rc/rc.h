@@ -50,6 +50,7 @@ typedef struct {
     unsigned promised; /* buffers of the shared queue */
     unsigned max_receives;
     uct_rc_dead_end_t *dead_ends;
+    ucs_list_t unproven;
     uct_worker_t setup_worker;
     uct_iface_t *setup;
     bool is_setup_armed; /* it has no work until its descriptor is readable */
@@ -73,6 +74,7 @@ typedef struct {
     uct_ib_rc_end_t peer_end;
     uct_ib_locator_t peer;
     uct_ib_receives_t own_receives;
+    ucs_list_t unproven_link; /* the peer has opened it, and the caller has not heard of it yet */
 } uct_rc_lane_t;
 
 extern const uct_transport_t uct_rc_transport;
@@ -105,6 +107,8 @@ unsigned uct_rc_reachable(const uct_iface_t *iface, const uct_peer_t *peer, cons
 unsigned uct_rc_distance(const uct_iface_t *iface, const uct_peer_t *peer);
 ucs_status_t uct_rc_lane_open(uct_iface_t *iface, const uct_peer_t *peer, uint64_t channel,
                               uint8_t path, uct_lane_t **lane_p);
+/* The path works, so the caller hears of a lane that the peer has opened. */
+void uct_rc_lane_reveal(uct_rc_lane_t *lane);
 void uct_rc_lane_attend(uct_ib_lane_t *lane);
 ucs_time_t uct_rc_lane_check(uct_ib_lane_t *lane, ucs_time_t now, bool should_probe);
 void uct_rc_lane_stop(uct_ib_lane_t *lane);
