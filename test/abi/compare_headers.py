@@ -31,6 +31,7 @@ API_MINOR = 22
 BASE_HEADERS = ["ucm/api/ucm.h", "ucp/api/ucp.h", "uct/api/uct.h", "ucs/debug/log_def.h"]
 # UCX changes these between releases, so they are compared with the one that we follow.
 RELEASE_HEADERS = [
+    "ucp/api/device/ucp_host.h",
     "ucs/config/parser.h",
     "ucs/datastruct/mpool.h",
     "ucs/datastruct/pgtable.h",
