@@ -11,6 +11,7 @@
 
 #include <netinet/in.h>
 #include <signal.h>
+#include <unistd.h>
 
 static char heard[4096];
 
@@ -54,6 +55,22 @@ static void handlers_take_the_log_newest_first(void)
     CHECK(strncmp(heard, "UCX ERROR ", 10) == 0 && strstr(heard, "much") != NULL);
     ucs_log_pop_handler();
     CHECK(ucs_log_num_handlers() == before);
+}
+
+static void a_callers_line_goes_to_stdout(void)
+{
+    ucs_log_component_config_t component = {UCS_LOG_LEVEL_WARN, "APP"};
+    FILE *file                           = tmpfile();
+    int saved                            = dup(STDOUT_FILENO);
+    char line[256]                       = "";
+
+    dup2(fileno(file), STDOUT_FILENO);
+    ucs_log_component(UCS_LOG_LEVEL_WARN, &component, "value %d", 5);
+    fflush(stdout);
+    dup2(saved, STDOUT_FILENO);
+    rewind(file);
+    CHECK(fgets(line, sizeof(line), file) && strstr(line, "APP  WARN  value 5\n"));
+    fclose(file);
 }
 
 static void strings_fit_their_buffers(void)
@@ -150,6 +167,7 @@ static void a_signal_is_given_back(void)
 int main(void)
 {
     handlers_take_the_log_newest_first();
+    a_callers_line_goes_to_stdout();
     strings_fit_their_buffers();
     transports_are_listed();
 #ifdef OURS

@@ -74,8 +74,9 @@ void ucs_log_print(const char *component, ucs_log_level_t level, const char *fil
     if (ucs_log_fd < 0) {
         ucs_log_fd = ucs_log_open(host);
     }
-    dprintf(ucs_log_fd, "[%ld.%06ld] [%s:%d] %s:%d %-4s %-5s %s\n", (long)now.tv_sec,
-            now.tv_nsec / 1000, host, getpid(), basename(file), line, component,
+    bool is_callers = *ucs_log_pattern == '\0' && strcmp(component, "UCX") != 0;
+    dprintf(is_callers ? STDOUT_FILENO : ucs_log_fd, "[%ld.%06ld] [%s:%d] %s:%d %-4s %-5s %s\n",
+            (long)now.tv_sec, now.tv_nsec / 1000, host, getpid(), basename(file), line, component,
             labels[ucs_min(level, UCS_LOG_LEVEL_TRACE)], text);
     pthread_mutex_unlock(&ucs_log_lock);
 }

@@ -16,7 +16,8 @@ void ucs_log_set_file(const char *pattern);
 typedef void (*ucs_log_sink_t)(ucs_log_level_t level, const char *file, int line, const char *text);
 void ucs_log_set_sink(ucs_log_sink_t sink);
 
-/* Writes one line to the file, in the name of a component such as "UCX". */
+/* Writes one line to the file, in the name of a component such as "UCX". Unless a file is set,
+ * other components' lines go to stdout, where UCX puts them and their programs look. */
 void ucs_log_print(const char *component, ucs_log_level_t level, const char *file, int line,
                    const char *text);
 
