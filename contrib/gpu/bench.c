@@ -27,7 +27,7 @@
     } while (0)
 
 #define BLOCK   ((size_t)32 << 10)
-#define BLOCKS  4096
+#define BLOCKS  (is_quick ? 256 : 4096)
 #define ROOM    (BLOCK * BLOCKS)
 #define WINDOW  8
 #define BATCHES 7

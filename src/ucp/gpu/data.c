@@ -36,11 +36,39 @@ static void ucp_gpu_open_entry(ucp_data_t *data)
     }
 }
 
+bool ucp_gpu_has_company(ucp_data_t *data, uint64_t company)
+{
+    ucp_gpu_data_t *gpu = ucp_gpu_data(data);
+
+    gpu->company = gpu->memory.kind != NULL && data->length <= UCS_GPU_SLOT_SIZE / 2 ? company : 0;
+    return gpu->company != 0;
+}
+
+static void ucp_gpu_gather(ucp_request_t *first)
+{
+    const ucp_gpu_data_t *leader = ucp_gpu_data(&first->data);
+    ucs_list_t *link             = &first->link;
+
+    do {
+        ucp_data_t *data = &ucs_container_of(link, ucp_request_t, link)->data;
+        if (data->kind != UCP_DATA_DEVICE || ucp_gpu_data(data)->company != leader->company ||
+            ucp_gpu_data(data)->queue != leader->queue ||
+            !ucs_gpu_gather(leader->queue, &ucp_gpu_data(data)->job, data->buffer, data->length,
+                            link == &first->link)) {
+            return;
+        }
+        link = link->next;
+    } while (link != &first->link && link != &first->conn->pending && link != &first->conn->bulk);
+}
+
 static void ucp_gpu_move(ucp_data_t *data, char *flat, size_t length, bool is_pack)
 {
     ucp_gpu_data_t *gpu = ucp_gpu_data(data);
 
     if (data->kind == UCP_DATA_DEVICE) {
+        if (gpu->company != 0 && data->offset == 0 && !ucs_gpu_is_gathered(gpu->queue, &gpu->job)) {
+            ucp_gpu_gather(ucs_container_of(data, ucp_request_t, data));
+        }
         ucp_gpu_move_run(data, data->buffer + data->offset, flat, length,
                          ucp_data_left(data) - length, is_pack);
         return;

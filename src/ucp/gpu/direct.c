@@ -135,18 +135,6 @@ bool ucp_gpu_reach_window(ucp_request_t *request, ucp_gpu_window_t *window, uint
     return is_reached;
 }
 
-static void ucp_gpu_on_copied(ucs_gpu_job_t *job, ucs_status_t status)
-{
-    ucp_gpu_data_t *gpu    = ucs_container_of(job, ucp_gpu_data_t, job);
-    ucp_request_t *request = gpu->copier;
-
-    gpu->copier = NULL;
-    if (--request->conn->num_copies == 0 && request->conn->status != UCS_OK) {
-        ucp_conn_need_attention(request->conn);
-    }
-    uct_completion_done(&request->comp, status == UCS_OK ? UCS_OK : UCS_ERR_UNSUPPORTED);
-}
-
 void ucp_gpu_copy(ucp_request_t *request, bool is_put)
 {
     ucp_data_t *data    = &request->data;
@@ -163,13 +151,10 @@ void ucp_gpu_copy(ucp_request_t *request, bool is_put)
             ucs_gpu_read(gpu->queue, &gpu->job, data->buffer, gpu->peer, data->length, 0);
         ucs_gpu_finish(gpu->queue, &gpu->job);
         request->comp.status = status == UCS_OK ? UCS_OK : UCS_ERR_UNSUPPORTED;
+        gpu->peer            = NULL;
         return;
     }
-    ucp_request_post(request);
-    request->conn->num_copies++;
-    gpu->copier     = request;
-    gpu->job.on_end = ucp_gpu_on_copied;
-    ucp_gpu_await(request->worker, &gpu->job);
+    ucp_gpu_post(request);
 }
 
 /* GPUDirect. */

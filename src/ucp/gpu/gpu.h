@@ -19,12 +19,14 @@ typedef struct {
     ucs_gpu_job_t job;
     const ucp_dt_iov_t *entry;
     size_t skip; /* in that entry */
+    uint64_t
+        company; /* not 0 if its bytes may be fetched with those of requests that have the same */
+    ucp_request_t *copier; /* while its job is awaited */
 
     /* For direct.c. */
     char *peer; /* the other end's bytes, as the queue's context sees them */
     ucs_gpu_entry_t *mapping;
     ucs_gpu_entry_t *registrations[UCP_MAX_RAILS];
-    ucp_request_t *copier; /* while its copy is awaited */
     bool is_dma_target;
 } ucp_gpu_data_t;
 
@@ -72,8 +74,13 @@ ucs_status_t ucp_gpu_move_now(ucp_worker_t *worker, const ucs_gpu_memory_t *memo
 ucs_status_t ucp_gpu_queue(ucp_worker_t *worker, const ucs_gpu_memory_t *memory,
                            ucs_gpu_queue_t **queue_p);
 
-/* Has job->on_end called from the worker's progress. */
-void ucp_gpu_await(ucp_worker_t *worker, ucs_gpu_job_t *job);
+/* Makes the end of the request's copies one of its posts. If they fail, so does its data; or where
+ * it has a `peer`, the post ends with UCS_ERR_UNSUPPORTED, which asks for another way. */
+void ucp_gpu_post(ucp_request_t *request);
+
+/* Lets a request's short device data be fetched in one batch with that of its neighbours in a
+ * queue, if they name the same `company`. False if it is not such data. */
+bool ucp_gpu_has_company(ucp_data_t *data, uint64_t company);
 
 /* Takes a peer's put for the device. It lands before the connection's next notice. */
 ucs_status_t ucp_gpu_take_put(ucp_conn_t *conn, void *address, const void *bytes, size_t length);

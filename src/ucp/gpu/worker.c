@@ -99,11 +99,37 @@ ucs_status_t ucp_gpu_queue(ucp_worker_t *worker, const ucs_gpu_memory_t *memory,
     return status == UCS_OK ? ucs_gpu_queue_get(&worker->gpu->queues, memory, queue_p) : status;
 }
 
-void ucp_gpu_await(ucp_worker_t *worker, ucs_gpu_job_t *job)
+static void ucp_gpu_on_copied(ucs_gpu_job_t *job, ucs_status_t status)
 {
-    ucs_gpu_await(job);
-    uct_poller_activate(&worker->gpu->poller);
-    ucp_worker_rouse(worker);
+    ucp_gpu_data_t *gpu    = ucs_container_of(job, ucp_gpu_data_t, job);
+    ucp_request_t *request = gpu->copier;
+    bool has_other_way     = status != UCS_OK && gpu->peer != NULL;
+
+    gpu->copier = NULL;
+    gpu->peer   = NULL;
+    if (status != UCS_OK && !has_other_way) {
+        request->data.status = status;
+    }
+    if (--request->conn->num_copies == 0 && request->conn->status != UCS_OK) {
+        ucp_conn_need_attention(request->conn);
+    }
+    uct_completion_done(&request->comp, has_other_way ? UCS_ERR_UNSUPPORTED : UCS_OK);
+}
+
+void ucp_gpu_post(ucp_request_t *request)
+{
+    ucp_gpu_data_t *gpu = ucp_gpu_data(&request->data);
+
+    if (gpu->job.first == 0 || gpu->copier != NULL) {
+        return;
+    }
+    ucp_request_post(request);
+    request->conn->num_copies++;
+    gpu->copier     = request;
+    gpu->job.on_end = ucp_gpu_on_copied;
+    ucs_gpu_await(&gpu->job);
+    uct_poller_activate(&request->worker->gpu->poller);
+    ucp_worker_rouse(request->worker);
 }
 
 /* Other threads read both pointers with no lock. */

@@ -345,6 +345,9 @@ static void ucp_rndv_end_if_full(ucp_request_t *request)
         return;
     }
     request->flags &= ~UCP_REQUEST_UNACKED;
+    if (ucs_unlikely(request->data.kind >= UCP_DATA_DEVICE)) {
+        ucp_gpu_post(request);
+    }
     if (request->offer_flags & UCP_OFFER_STRIPED) {
         ucp_request_drain(request, request->state, ucp_rndv_acknowledge);
     } else if (request->comp.count == 0 && request->comp.status == UCS_OK) {

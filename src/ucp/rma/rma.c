@@ -218,6 +218,26 @@ static ucs_status_t ucp_rma_advance(ucp_request_t *request)
     return request->advance(request);
 }
 
+/* A fence ends a company, since a get before it may be filling a later put's buffer. */
+UCS_INLINE bool ucp_rma_may_gather(ucp_request_t *request, uint32_t mask)
+{
+    return ucs_unlikely(request->data.kind == UCP_DATA_DEVICE) &&
+           request->rma.kind == UCP_RMA_PUT && request->rma.num_keys == 0 &&
+           !ucp_gpu_has_reached(&request->data) &&
+           ucp_gpu_has_company(&request->data, request->worker->fence_epoch + 1) &&
+           (mask & UCP_OP_ATTR_FLAG_MULTI_SEND);
+}
+
+/* Leaves the caller time to queue more. */
+static ucs_status_t ucp_rma_advance_later(ucp_request_t *request)
+{
+    if (request->flags & UCP_REQUEST_IN_CALL) {
+        ucp_conn_need_attention(request->conn);
+        return UCS_ERR_NO_RESOURCE;
+    }
+    return ucp_rma_advance(request);
+}
+
 ucs_status_t ucp_rma_check(const ucp_rkey_t *rkey, ucp_rma_kind_t kind, uint64_t address,
                            size_t length)
 {
@@ -292,7 +312,8 @@ ucs_status_ptr_t ucp_rma_start(ucp_request_t *request, ucp_ep_t *ep, const ucp_r
     if (kind == UCP_RMA_GET) {
         ucp_data_stage(&request->data);
     }
-    ucp_request_issue(request, ep, ucp_rma_advance);
+    ucp_request_issue(request, ep,
+                      ucp_rma_may_gather(request, mask) ? ucp_rma_advance_later : ucp_rma_advance);
     if (wants_keys && request->state == UCP_STATE_QUEUED) {
         ucp_rma_keep_rkey(request, rkey);
     }

@@ -123,6 +123,14 @@ static void ucp_target_handle_get(uct_lane_t *lane, const void *data, size_t len
             ucp_request_finish(request);
             return;
         }
+        if (is_device && ucp_gpu_has_company(&request->data, wire.target.token)) {
+            /* The gets that have come with this one share its batch. */
+            request->state   = UCP_STATE_SENDING_DATA;
+            request->advance = ucp_target_advance_get;
+            ucs_list_add_tail(&conn->bulk, &request->link);
+            ucp_conn_need_attention(conn);
+            return;
+        }
         ucp_request_continue(request, UCP_STATE_SENDING_DATA, ucp_target_advance_get);
     }
 }

@@ -108,6 +108,7 @@ typedef struct {
 
 static struct {
     CU_FUNCTIONS(CU_DECLARE)
+    const char *missing;
 } cu;
 
 static const char *ucs_cuda_error_name(int result)
@@ -146,12 +147,19 @@ static bool ucs_cuda_bind(void *library)
     const char *missing = NULL;
 
     CU_FUNCTIONS(CU_RESOLVE)
-    if (missing != NULL) {
-        ucs_warn_once("CUDA memory cannot be served, since libcuda.so.1 has no %s: install "
-                      "NVIDIA's driver 470 or later",
-                      missing);
+    cu.missing = missing;
+    return cu.PointerGetAttributes != NULL;
+}
+
+static bool ucs_cuda_is_usable(void)
+{
+    if (cu.missing != NULL) {
+        ucs_log_distinct(UCS_LOG_LEVEL_ERROR,
+                         "CUDA memory cannot be served, since libcuda.so.1 has no %s: install "
+                         "NVIDIA's driver 470 or later",
+                         cu.missing);
     }
-    return missing == NULL;
+    return cu.missing == NULL;
 }
 
 static uint64_t ucs_cuda_attribute(int attribute, uint64_t address)
@@ -184,7 +192,7 @@ static bool ucs_cuda_detect(const void *address, ucs_gpu_memory_t *memory)
                           ? UCS_GPU_SHARING_PIECES
                           : UCS_GPU_SHARING_NONE;
     /* Or the application's cudaMemcpy may return before the bytes are there for us to send. */
-    if (has_ipc && !is_synchronous) {
+    if (has_ipc && !is_synchronous && cu.missing == NULL) {
         is_synchronous = 1;
         CU_TRY(PointerSetAttribute, &is_synchronous, CU_POINTER_SYNC_MEMOPS, where);
     }
@@ -203,6 +211,9 @@ static void *ucs_cuda_context_of(int device)
     unsigned flags;
     int current, is_active;
 
+    if (!ucs_cuda_is_usable()) {
+        return NULL;
+    }
     if (cu.CtxGetCurrent(&context) == 0 && context != NULL && cu.CtxGetDevice(&current) == 0 &&
         (device < 0 || device == current)) {
         return context;
@@ -217,7 +228,8 @@ static void *ucs_cuda_context_of(int device)
 
 static ucs_status_t ucs_cuda_enter(void *context, int *saved)
 {
-    ucs_status_t status = CU_CALL(CtxPushCurrent, context);
+    ucs_status_t status =
+        ucs_cuda_is_usable() ? CU_CALL(CtxPushCurrent, context) : UCS_ERR_UNSUPPORTED;
 
     *saved = CU_CAPTURE_RELAXED;
     if (status == UCS_OK) {

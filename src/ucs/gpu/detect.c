@@ -154,13 +154,12 @@ uint64_t ucs_gpu_types(void)
 bool ucs_gpu_detect(const void *address, ucs_gpu_memory_t *memory)
 {
     for (unsigned i = 0; i < UCS_GPU_KINDS; i++) {
-        memory->kind = ucs_gpu_kind(i);
+        *memory = (ucs_gpu_memory_t){.kind = ucs_gpu_kind(i)};
         if (memory->kind != NULL && memory->kind->detect(address, memory)) {
             return true;
         }
     }
-    memory->kind = NULL;
-    memory->type = UCS_MEMORY_TYPE_HOST;
+    *memory = (ucs_gpu_memory_t){0};
     return false;
 }
 

@@ -55,7 +55,7 @@ struct ucs_gpu_kind {
     const char *device_files; /* blank-separated; one exists on a host with the driver */
     uint64_t types;           /* a bit per ucs_memory_type_t */
 
-    /* False, with a warning, if the library lacks something. */
+    /* False if the library is no such driver. One that is too old detects, and has no context. */
     bool (*bind)(void *library);
     /* One query, on any thread, and before the driver is initialised. */
     bool (*detect)(const void *address, ucs_gpu_memory_t *memory);
@@ -117,7 +117,8 @@ ucs_gpu_watch_t ucs_gpu_watch(void);
 /* A bit for each ucs_memory_type_t whose driver is installed, loaded or not. */
 uint64_t ucs_gpu_types(void);
 
-/* Whether this is device memory. Asks the drivers that ucs_gpu_watch has found. */
+/* Whether this is device memory; if not, *memory is all zero. Asks the drivers that ucs_gpu_watch
+ * has found. */
 bool ucs_gpu_detect(const void *address, ucs_gpu_memory_t *memory);
 
 /* The calling thread's context, as the owner of no memory. */

@@ -152,7 +152,8 @@ static ucs_status_t ucs_gpu_queue_open(ucs_gpu_queue_t *queue)
     }
     if ((status = ucs_gpu_stream_open(kind, &queue->staged)) != UCS_OK ||
         (status = ucs_gpu_stream_open(kind, &queue->direct)) != UCS_OK ||
-        (status = kind->pinned_alloc(UCS_GPU_PINNED_SIZE, (void **)&queue->pinned)) != UCS_OK) {
+        (status = kind->pinned_alloc(UCS_GPU_SLOTS_SIZE + UCS_GPU_GATHER_SIZE,
+                                     (void **)&queue->pinned)) != UCS_OK) {
         ucs_gpu_stream_close(kind, &queue->staged);
         ucs_gpu_stream_close(kind, &queue->direct);
     } else {
@@ -183,8 +184,9 @@ ucs_status_t ucs_gpu_queue_get(ucs_list_t *queues, const ucs_gpu_memory_t *memor
     if (queue == NULL) {
         return UCS_ERR_NO_MEMORY;
     }
-    queue->kind    = memory->kind;
-    queue->context = context;
+    queue->kind      = memory->kind;
+    queue->context   = context;
+    queue->gathering = 1;
     ucs_list_init(&queue->staged.waiters);
     ucs_list_init(&queue->direct.waiters);
     ucs_status_t status = ucs_gpu_queue_open(queue);
@@ -279,12 +281,46 @@ static void ucs_gpu_read_ahead(ucs_gpu_queue_t *queue, ucs_gpu_job_t *job, const
     }
 }
 
+bool ucs_gpu_gather(ucs_gpu_queue_t *queue, ucs_gpu_job_t *job, const void *device, size_t length,
+                    bool is_first)
+{
+    UCS_GPU_QUEUE_GUARD(queue);
+    if (is_first) {
+        ucs_gpu_stream_submit(queue, &queue->staged);
+        queue->gathering++;
+        queue->gathered = 0;
+    }
+    if (length > UCS_GPU_GATHER_SIZE - queue->gathered || queue->staged.count == UCS_GPU_BATCH) {
+        return false;
+    }
+    char *place = queue->pinned + UCS_GPU_SLOTS_SIZE + queue->gathered;
+    ucs_gpu_stream_add(&queue->staged, job, place, device, length);
+    job->gathering = queue->gathering;
+    job->shift     = (uintptr_t)place - (uintptr_t)device;
+    queue->gathered += ucs_align_up(length, UCS_CACHE_LINE);
+    return true;
+}
+
+/* Pinned memory goes with its context. */
+static bool ucs_gpu_has_fetched(ucs_gpu_queue_t *queue, const ucs_gpu_job_t *job, uint64_t batch)
+{
+    ucs_gpu_stream_wait(queue, &queue->staged, batch);
+    return ucs_gpu_job_status(job) == UCS_OK && ucs_gpu_queue_is_alive(queue);
+}
+
 ucs_status_t ucs_gpu_read(ucs_gpu_queue_t *queue, ucs_gpu_job_t *job, void *host,
                           const void *device, size_t length, size_t ahead)
 {
     const char *next = device, *end = next + length;
 
     UCS_GPU_QUEUE_GUARD(queue);
+    if (ucs_gpu_is_gathered(queue, job)) {
+        if (!ucs_gpu_has_fetched(queue, job, job->last)) {
+            return UCS_ERR_IO_ERROR;
+        }
+        memcpy(host, (const char *)((uintptr_t)device + job->shift), length);
+        return UCS_OK;
+    }
     while (next < end) {
         ucs_gpu_read_ahead(queue, job, next, end + ahead);
         ucs_gpu_slot_t *slot = ucs_gpu_find_slot(queue, job, next);
@@ -292,8 +328,7 @@ ucs_status_t ucs_gpu_read(ucs_gpu_queue_t *queue, ucs_gpu_job_t *job, void *host
             slot = &queue->reads[UCS_GPU_READ_SLOTS - 1];
             ucs_gpu_fill_slot(queue, job, slot, next, (size_t)(end - next));
         }
-        ucs_gpu_stream_wait(queue, &queue->staged, slot->batch);
-        if (ucs_gpu_job_status(job) != UCS_OK || !ucs_gpu_queue_is_alive(queue)) {
+        if (!ucs_gpu_has_fetched(queue, job, slot->batch)) {
             return UCS_ERR_IO_ERROR;
         }
         size_t skip = (size_t)(next - slot->source);

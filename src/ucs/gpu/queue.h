@@ -18,7 +18,8 @@ BEGIN_C_DECLS
 #define UCS_GPU_SLOT_SIZE   (256 * UCS_KIB)
 #define UCS_GPU_READ_SLOTS  9 /* the last is never held, so that any reader can go on */
 #define UCS_GPU_WRITE_SLOTS 4
-#define UCS_GPU_PINNED_SIZE ((UCS_GPU_READ_SLOTS + UCS_GPU_WRITE_SLOTS) * UCS_GPU_SLOT_SIZE)
+#define UCS_GPU_SLOTS_SIZE  ((UCS_GPU_READ_SLOTS + UCS_GPU_WRITE_SLOTS) * UCS_GPU_SLOT_SIZE)
+#define UCS_GPU_GATHER_SIZE (3 * UCS_GPU_SLOT_SIZE) /* behind the slots */
 #define UCS_GPU_EVENTS      16
 #define UCS_GPU_BATCH       512
 
@@ -44,6 +45,8 @@ typedef struct ucs_gpu_job {
     ucs_gpu_stream_t *stream;
     uint64_t first; /* batches */
     uint64_t last;
+    uint64_t gathering; /* that has fetched its bytes, unless a later one has begun */
+    uintptr_t shift;    /* from their device address to their place in that */
     void (*on_end)(struct ucs_gpu_job *job, ucs_status_t status);
 } ucs_gpu_job_t;
 
@@ -66,6 +69,8 @@ struct ucs_gpu_queue {
     uint64_t writes[UCS_GPU_WRITE_SLOTS]; /* the last batch that reads each slot */
     unsigned write_slot;
     size_t write_offset;
+    uint64_t gathering; /* counts them */
+    size_t gathered;    /* bytes */
     ucs_gpu_stream_t staged;
     ucs_gpu_stream_t direct;
 };
@@ -81,6 +86,16 @@ void ucs_gpu_queue_close(ucs_gpu_queue_t *queue);
 /* Gets bytes from the device. The job's next `ahead` bytes follow these. */
 ucs_status_t ucs_gpu_read(ucs_gpu_queue_t *queue, ucs_gpu_job_t *job, void *host,
                           const void *device, size_t length, size_t ahead);
+
+/* Fetches all the bytes of several short jobs in one batch, for their reads. `is_first` begins a
+ * new gathering, whose first job is read at once. False if there is no more room. */
+bool ucs_gpu_gather(ucs_gpu_queue_t *queue, ucs_gpu_job_t *job, const void *device, size_t length,
+                    bool is_first);
+
+UCS_INLINE bool ucs_gpu_is_gathered(const ucs_gpu_queue_t *queue, const ucs_gpu_job_t *job)
+{
+    return job->gathering == queue->gathering;
+}
 
 /* Takes bytes for the device. Reads and writes take effect in the order of the calls. */
 void ucs_gpu_write(ucs_gpu_queue_t *queue, ucs_gpu_job_t *job, void *device, const void *host,

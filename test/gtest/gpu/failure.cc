@@ -201,7 +201,7 @@ PAIR_TEST(DeviceFailure, SleepersFinishTheirTransfers, sleepy())
 
 // Each round has new workers, so that it also meets the calls that set one up.
 SIM_PAIR_TEST(DeviceFailure, AFailingCallGivesTheRightBytesOrAnError,
-              watched({"failed: CUDA_ERROR_999", "takes a slower path"}))
+              watched({"failed: CUDA_ERROR_999", "lost a peer", "takes a slower path"}))
 {
     const std::pair<const char *, bool> calls[] = {
         {"cuStreamCreate", false},       {"cuEventCreate", false},

@@ -195,6 +195,51 @@ ALONE(MapAllocatesDeviceMemoryAndCountersWork)
     EXPECT_EQ(UCS_ERR_UNSUPPORTED, ucp_device_remote_mem_list_create(&params, &remote));
 }
 
+SIM_ALONE(UnmappingWaitsForAPutThatHasBeenTaken)
+{
+    start_cuda();
+    Self self("self");
+    GpuBuffer target(Kind::device, 128);
+    Region region(self.node, map_params(target.data, 128));
+    Key key(self.ep, region);
+    Bytes bytes = pattern(128), note(1);
+    self.transfer(Kind::host);
+    Op told = tag_recv(self.node, note, 2);
+    told.then([&] {
+        region.unmap();
+        EXPECT_TRUE(same(bytes, target.contents()));
+    });
+    Op first  = put(self.ep, Span(bytes.data(), 64), target.address(), key);
+    Op second = put(self.ep, Span(bytes.data() + 64, 64), target.address(64), key);
+    EXPECT_OK(tag_send(self.ep, note, 2).wait());
+    EXPECT_OK(told.wait());
+}
+
+ALONE(ThreadsShareAWorker)
+{
+    void *context = start_cuda();
+    Node node(NodeOptions().set("TLS", "self,cuda").thread_mode(UCS_THREAD_MODE_MULTI));
+    ucp_ep_h ep = node.connect(node.address());
+    std::vector<std::thread> threads;
+    for (uint64_t tag = 0; tag < 3; tag++) {
+        threads.emplace_back([&, tag] {
+            REQUIRE_CU(cuCtxSetCurrent(context));
+            for (size_t size = 5; size < MiB; size *= 3) {
+                GpuBuffer from(Kind::device, pattern(size, tag)), to(Kind::device, size);
+                Region region(node, map_params(to.data, size));
+                ucp_request_param_t none = {};
+                void *receive = ucp_tag_recv_nbx(node.worker, to.data, size, tag, EXACT, &none);
+                EXPECT_OK(wait_request(ucp_tag_send_nbx(ep, from.data, size, tag, &none)));
+                EXPECT_OK(wait_request(receive));
+                EXPECT_TRUE(same(pattern(size, tag), to.contents()));
+            }
+        });
+    }
+    for (std::thread &thread : threads) {
+        thread.join();
+    }
+}
+
 SIM_ALONE(AResetOfTheContextIsSurvived)
 {
     start_cuda();

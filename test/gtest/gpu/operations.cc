@@ -365,20 +365,53 @@ SIM_PAIR_TEST(Device, TheFastestPathServes, plain())
 
 SIM_PAIR_TEST(Device, SmallBlocksShareBatches, plain())
 {
-    constexpr size_t count = 2048, block = 512;
-    GpuBuffer source(Kind::device, pattern(count * block));
+    constexpr size_t count = 1024, block = 520;
+    GpuBuffer source(Kind::device, pattern(count * block)), back(Kind::device, count * block);
     Window window(side, Kind::device, Bytes(count * block));
+    side.transfer(GpuBuffer(Kind::host, 8), 1);
+    for (bool is_put : {true, false}) {
+        Ops ops;
+        for (size_t i = 0; side.is_first && i < count; i++) {
+            size_t at = i * 5 % count * block;
+            ops.push_back((is_put ? put : get)(side.ep, (is_put ? source : back).part(at, block),
+                                               window.remote + at, window.key,
+                                               Param().with(UCP_OP_ATTR_FLAG_MULTI_SEND)));
+        }
+        if (side.is_first) {
+            side.other.notify(); // the target finds them all at once
+        } else {
+            side.other.await_without_progress();
+        }
+        EXPECT_OK(flush(side.ep).wait());
+        side.meet();
+        EXPECT_OK(wait_all(ops));
+    }
+    EXPECT_TRUE(same(pattern(count * block), (side.is_first ? back : window.buffer).contents()));
+    // How many reach the target together is up to the scheduler, but for its first gets.
+    int batches = cudaSimCalls("cuEventRecord");
+    if (side.has_ipc) {
+        EXPECT_LE(batches, 8);
+    } else if (!side.has_rdma) {
+        EXPECT_LT(batches, side.is_first ? count + count / 4 : 2 * count - 32);
+    }
+}
+
+PAIR_TEST(Device, AFencedPutSendsWhatAGetBeforeItBrought, plain())
+{
+    constexpr size_t block = 1000;
+    GpuBuffer local(Kind::device, pattern(2 * block, 5));
+    Window window(side, Kind::device, pattern(3 * block));
+    Param more = Param().with(UCP_OP_ATTR_FLAG_MULTI_SEND);
     Ops ops;
-    for (size_t i = 0; side.is_first && i < count; i++) {
-        size_t at = i * 5 % count * block;
-        ops.push_back(put(side.ep, source.part(at, block), window.remote + at, window.key));
-    }
-    EXPECT_OK(flush(side.ep).wait());
-    side.meet();
+    ops.push_back(put(side.ep, local.part(block, block), window.remote + block, window.key, more));
+    ops.push_back(get(side.ep, local.part(0, block), window.remote, window.key, more));
+    ucp_worker_fence(side.node.worker);
+    ops.push_back(put(side.ep, local.part(0, block), window.remote + 2 * block, window.key, more));
+    ucp_worker_fence(side.node.worker);
+    ops.push_back(tag_send(side.ep, Bytes(), 1));
+    Op told = tag_recv(side.node, Bytes(), 1);
+    told.then([&] { EXPECT_TRUE(same(pattern(block), &window.buffer.contents()[2 * block])); });
+    EXPECT_OK(told.wait());
     EXPECT_OK(wait_all(ops));
-    if (!side.is_first) {
-        EXPECT_TRUE(same(pattern(count * block), window.buffer.contents()));
-    } else if (side.has_ipc) {
-        EXPECT_LE(cudaSimCalls("cuEventRecord"), 6);
-    }
+    side.meet();
 }
