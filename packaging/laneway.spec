@@ -40,7 +40,9 @@ make %{?_smp_mflags}
 %install
 make install DESTDIR=%{buildroot}
 packaging/expose-tools %{buildroot} %{home}
-ln -s laneway/lib/libuc{p,s,t,m}.so.0 %{buildroot}%{_libdir}
+for layer in ucp ucs uct ucm; do
+    ln -s laneway/lib/lib$layer.so.0 %{buildroot}%{_libdir}
+done
 
 %post ucx -p /sbin/ldconfig
 %postun ucx -p /sbin/ldconfig
