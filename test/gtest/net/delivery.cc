@@ -9,6 +9,7 @@
 #include <malloc.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
+#include <poll.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
 
@@ -220,20 +221,20 @@ TEST_F(Tcp, LanesOutlastAFullAcceptQueue)
     });
 }
 
-// The listener's kernel drops the end of the handshake and all that follows, and then forgets it,
-// as it does when its queue stays full for a minute.
+// The peer's kernel drops all data and then resets the socket, as it does with one that its full
+// accept queue has had no room for in a minute.
 TEST_F(Tcp, SendsOnASocketThatThePeerNeverGotGoAgainOnAnother)
 {
+    const linger at_once    = {1, 0};
+    sock_filter no_data[]   = {BPF_STMT(BPF_LD | BPF_B | BPF_ABS, offsetof(tcphdr, th_flags)),
+                               BPF_JUMP(BPF_JMP | BPF_JSET | BPF_K, TH_PUSH, 1, 0),
+                               BPF_STMT(BPF_RET | BPF_K, UINT32_MAX), BPF_STMT(BPF_RET | BPF_K, 0)};
+    const sock_fprog filter = {std::size(no_data), no_data};
+
     for (bool is_destroyed : {false, true}) {
         Station sender("tcp"), receiver("tcp");
-        int listener        = only_listener_on(receiver);
-        sock_filter syn[]   = {BPF_STMT(BPF_LD | BPF_B | BPF_ABS, offsetof(tcphdr, th_flags)),
-                               BPF_JUMP(BPF_JMP | BPF_JSET | BPF_K, TH_SYN, 0, 1),
-                               BPF_STMT(BPF_RET | BPF_K, UINT32_MAX), BPF_STMT(BPF_RET | BPF_K, 0)};
-        sock_fprog program  = {std::size(syn), syn};
-        sockaddr_in address = {};
-        socklen_t size      = sizeof(address);
-        if (setsockopt(listener, SOL_SOCKET, SO_ATTACH_FILTER, &program, sizeof(program)) != 0) {
+        pollfd listener = {only_listener_on(receiver), POLLIN, 0};
+        if (setsockopt(listener.fd, SOL_SOCKET, SO_ATTACH_FILTER, &filter, sizeof(filter)) != 0) {
             GTEST_SKIP() << "this user may not filter a TCP socket";
         }
         End &end = sender.open(receiver.peer());
@@ -243,11 +244,11 @@ TEST_F(Tcp, SendsOnASocketThatThePeerNeverGotGoAgainOnAnother)
         if (is_destroyed) {
             sender.close_iface();
         }
-        getsockname(listener, reinterpret_cast<sockaddr *>(&address), &size);
-        ASSERT_EQ(0, shutdown(listener, SHUT_RD)); // ends the listening, and its handshakes
-        ASSERT_EQ(0, setsockopt(listener, SOL_SOCKET, SO_DETACH_FILTER, &size, sizeof(size)));
-        ASSERT_EQ(0, bind(listener, reinterpret_cast<sockaddr *>(&address), size));
-        ASSERT_EQ(0, listen(listener, 8));
+        ASSERT_EQ(1, poll(&listener, 1, 1000 * patience()));
+        int unheard = accept(listener.fd, nullptr, nullptr);
+        ASSERT_EQ(0, setsockopt(listener.fd, SOL_SOCKET, SO_DETACH_FILTER, &unheard, sizeof(int)));
+        ASSERT_EQ(0, setsockopt(unheard, SOL_SOCKET, SO_LINGER, &at_once, sizeof(at_once)));
+        close(unheard);
         End &far = receiver.await_accepted();
         run_until([&] { return far.messages.size() == 5; });
         expect_numbered(far, 5);
