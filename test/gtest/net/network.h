@@ -3,6 +3,7 @@
 #define TEST_NET_NETWORK_H
 
 #include <common/child.h>
+#include <ucs/host/sys.h>
 #include <uct/station.h>
 
 #include <sched.h>
@@ -80,11 +81,11 @@ inline void expect_numbered(const End &end, uint64_t count)
 
 // A station's address, to outlive it or to pass to another process.
 struct Card {
-    Card() = default;
-
-    explicit Card(const Station &station) : described(station.peer())
+    explicit Card(const Station &station)
+        : worker_id(station.worker.id), secret(station.worker.secret),
+          length(station.iface->address_length)
     {
-        memcpy(address, described.address, described.address_length);
+        memcpy(address, station.iface->address, length);
     }
 
     explicit Card(const Bytes &bytes)
@@ -100,12 +101,11 @@ struct Card {
 
     uct_peer_t peer() const
     {
-        uct_peer_t peer = described;
-        peer.address    = address;
-        return peer;
+        return {worker_id, secret, ucs_host_id(), address, length, 0};
     }
 
-    uct_peer_t described             = {};
+    uint64_t worker_id = 0, secret = 0;
+    uint8_t length                   = 0;
     uint8_t address[UCT_MAX_ADDRESS] = {};
 };
 

@@ -238,6 +238,8 @@ TEST_F(Tcp, ASendWithMoreToFollowIsHeldOnlyForACallerThatComesStraightBack)
     for (bool is_followed : {true, false}) {
         run_until([&] {
             uct_worker_progress(&sender.worker);
+            is_held();
+            uct_worker_progress(&sender.worker);
             return is_held();
         });
         run_until_idle();
