@@ -122,7 +122,7 @@ ROWS += [Row("multi", case, 8, target=LEVEL) for case in ("tag_lat", "tag_bw")]
 ROWS += [Row("multi", "tag_threads", MIB, target=1.3)]
 ROWS += [Row("batch", case, size, target=1.3) for case in ("put_batch", "get_batch") for size in (512, 32 * KIB)]
 ROWS += [Row("crowded", "tag_lat", size, target=LEVEL) for size in (8, 64 * KIB, MIB)]
-ROWS += sweep("sweep", 49, 512, 3 * KIB, 8 * KIB + 113, 9 * KIB, 32 * KIB, 256 * KIB)
+ROWS += sweep("sweep", 49, 4 * KIB + 113, 16 * KIB + 113, 32 * KIB, 256 * KIB)
 ROWS += sweep("tcpsweep", 16 * KIB + 1, 256 * KIB)
 ROWS += [
     Row("scale", "job_mib", 64, limit=190, most_rounds=1),

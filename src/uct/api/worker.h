@@ -12,6 +12,7 @@ BEGIN_C_DECLS
 /* An idle call brings the next glance at the time this much nearer than a busy one, whose caller
  * should get on with its events. */
 #define UCT_IDLE_CALL_WEIGHT 4
+#define UCT_GLANCE_CALLS     4 /* idle ones, unless a poller asks for fewer */
 
 typedef struct uct_worker uct_worker_t;
 typedef struct uct_poller uct_poller_t;
@@ -47,11 +48,11 @@ struct uct_poller {
 };
 
 struct uct_worker {
-    uct_poller_t *polled; /* the only active poller, or else `crowd` */
-    uint64_t active;      /* a bit per poller */
-    int clock_countdown;  /* to the next glance at the cycle counter */
-    int glance_period;
-    unsigned glances_left; /* until the next look at the clock */
+    uct_poller_t *polled;  /* the only active poller, or else `crowd` */
+    uint64_t active;       /* a bit per poller */
+    int clock_countdown;   /* below 0 at the next glance at the cycle counter */
+    int glance_period;     /* what that starts from */
+    int glances_left;      /* until the next look at the clock */
     unsigned pace;         /* glances between two looks; 0 while the caller is slow */
     uint64_t cycles;       /* at the last glance */
     uint64_t pause_cycles; /* a longer gap between two glances calls for a look */
@@ -120,10 +121,13 @@ UCS_INLINE void uct_poller_schedule(uct_poller_t *poller, ucs_time_t when)
 {
     poller->next_tick         = ucs_min(poller->next_tick, when);
     poller->worker->next_tick = ucs_min(poller->worker->next_tick, when);
+    if (when == 0) {
+        poller->worker->glances_left = 0;
+    }
 }
 
-/* For a poller whose ticks find messages: when a caller that was spinning comes back from a pause,
- * due ticks run within so many idle calls. Without this it may take dozens. */
+/* When a caller that was spinning comes back from a pause, due ticks run within so many idle calls.
+ * Without this it may take a hundred, but then only ucs_time_now decides, as a simulation needs. */
 void uct_worker_notice_pauses(uct_worker_t *worker, int idle_calls);
 
 /* Runs due ticks if it is time to look. Returns `count` and the events that they handled. */
@@ -134,8 +138,11 @@ UCS_INLINE unsigned uct_worker_progress(uct_worker_t *worker)
 {
     worker->in_progress = true;
     unsigned count      = worker->polled->ops.progress(worker->polled);
-    worker->clock_countdown -= count == 0 ? UCT_IDLE_CALL_WEIGHT : 1;
-    if (ucs_unlikely(worker->clock_countdown <= 0)) {
+    if (count == 0) {
+        if (ucs_unlikely((worker->clock_countdown -= UCT_IDLE_CALL_WEIGHT) < 0)) {
+            count = uct_worker_glance(worker, 0);
+        }
+    } else if (ucs_unlikely(--worker->clock_countdown < 0)) {
         count = uct_worker_glance(worker, count);
     }
     worker->in_progress = false;

@@ -36,6 +36,10 @@ void uct_iface_init(uct_iface_t *iface, uct_domain_t *domain, uct_worker_t *work
     *iface = (uct_iface_t){
         .transport = domain->transport, .domain = domain, .worker = worker, .index = index};
     uct_poller_add(worker, &iface->poller, &domain->transport->poller);
+    if (domain->transport->wire_id > UCT_WIRE_ID_SELF &&
+        domain->transport->wire_id < UCT_WIRE_ID_FIRST_EXTERNAL) {
+        uct_worker_notice_pauses(worker, UCT_GLANCE_CALLS);
+    }
 }
 
 ucs_status_t uct_iface_open(uct_domain_t *domain, uct_worker_t *worker, uint8_t index,

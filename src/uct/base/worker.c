@@ -14,10 +14,9 @@
 /* The clock costs as much as several idle polls, so a spinning caller looks at it only every few
  * microseconds. In between it glances at the CPU's cycle counter, which tells cheaply that it has
  * been away. A caller that progresses rarely looks in every call. */
-#define UCT_CLOCK_PERIOD       (20 * UCS_USEC)
-#define UCT_CLOCK_PAUSE        (4 * UCT_CLOCK_PERIOD)
-#define UCT_CLOCK_MAX_PACE     31
-#define UCT_CLOCK_GLANCE_CALLS 4
+#define UCT_CLOCK_PERIOD   (20 * UCS_USEC)
+#define UCT_CLOCK_PAUSE    (4 * UCT_CLOCK_PERIOD)
+#define UCT_CLOCK_MAX_PACE 31
 
 #if defined(__x86_64__)
 static uint64_t uct_cycles(void)
@@ -73,20 +72,19 @@ static unsigned uct_worker_poll_crowd(uct_poller_t *crowd)
 ucs_status_t uct_worker_init(uct_worker_t *worker, const uct_upcalls_t *upcalls, bool wakeup)
 {
     *worker = (uct_worker_t){
-        .polled          = &worker->crowd,
-        .crowd           = {.ops.progress = uct_worker_poll_crowd, .worker = worker},
-        .clock_countdown = 1,
-        .glance_period   = UCT_CLOCK_GLANCE_CALLS * UCT_IDLE_CALL_WEIGHT,
-        .pause_cycles    = UINT64_MAX,
-        .now             = ucs_time_now(),
-        .next_tick       = UCS_TIME_NEVER,
-        .upcalls         = upcalls,
-        .id              = ucs_random(),
-        .secret          = ucs_random(),
-        .wakeup          = wakeup,
-        .event_fd        = -1,
-        .timer_fd        = -1,
-        .generation      = ucs_fork_generation(),
+        .polled        = &worker->crowd,
+        .crowd         = {.ops.progress = uct_worker_poll_crowd, .worker = worker},
+        .glance_period = UCT_GLANCE_CALLS * UCT_IDLE_CALL_WEIGHT - 1,
+        .pause_cycles  = UINT64_MAX,
+        .now           = ucs_time_now(),
+        .next_tick     = UCS_TIME_NEVER,
+        .upcalls       = upcalls,
+        .id            = ucs_random(),
+        .secret        = ucs_random(),
+        .wakeup        = wakeup,
+        .event_fd      = -1,
+        .timer_fd      = -1,
+        .generation    = ucs_fork_generation(),
     };
     if (wakeup && (worker->event_fd = ucs_epoll_open()) < 0) {
         return ucs_errno_status("creating a worker's event set");
@@ -143,7 +141,7 @@ static UCS_NOINLINE unsigned uct_worker_run_due(uct_worker_t *worker, unsigned c
 
 void uct_worker_notice_pauses(uct_worker_t *worker, int idle_calls)
 {
-    int period = idle_calls * UCT_IDLE_CALL_WEIGHT;
+    int period = idle_calls * UCT_IDLE_CALL_WEIGHT - 1;
 
     worker->glance_period = period < worker->glance_period ? period : worker->glance_period;
     worker->pause_cycles  = uct_cycles_per_second() / (UCS_SEC / UCT_CLOCK_PAUSE);
@@ -159,8 +157,8 @@ static UCS_NOINLINE unsigned uct_worker_look(uct_worker_t *worker, unsigned coun
     } else if (gap < UCT_CLOCK_PERIOD) {
         worker->pace = (2 * worker->pace + 1) & UCT_CLOCK_MAX_PACE;
     }
-    worker->glances_left    = worker->pace;
-    worker->clock_countdown = worker->pace == 0 ? 1 : worker->glance_period;
+    worker->glances_left    = (int)worker->pace;
+    worker->clock_countdown = worker->pace == 0 ? 0 : worker->glance_period;
     __atomic_store_n(&worker->now, now, __ATOMIC_RELAXED); /* other threads may look */
     return now < worker->next_tick ? count : uct_worker_run_due(worker, count, now);
 }
@@ -169,14 +167,10 @@ unsigned uct_worker_glance(uct_worker_t *worker, unsigned count)
 {
     uint64_t before = worker->cycles;
 
-    if (worker->pause_cycles != UINT64_MAX) {
-        worker->cycles = uct_cycles();
-    }
-    if (worker->glances_left == 0 || worker->cycles - before > worker->pause_cycles ||
-        worker->next_tick <= worker->now) {
+    worker->cycles = uct_cycles();
+    if (worker->cycles - before > worker->pause_cycles || --worker->glances_left < 0) {
         return uct_worker_look(worker, count);
     }
-    worker->glances_left--;
     worker->clock_countdown = worker->glance_period;
     return count;
 }
@@ -236,7 +230,7 @@ ucs_status_t uct_worker_arm(uct_worker_t *worker)
 {
     ucs_time_t deadline = UCS_TIME_NEVER;
 
-    worker->clock_countdown = 1; /* whatever the outcome, the next call must run due ticks */
+    worker->clock_countdown = 0; /* whatever the outcome, the next call must run due ticks */
     worker->glances_left    = 0;
     for (uint64_t left = worker->present; left != 0; left &= left - 1) {
         uct_poller_t *poller = worker->pollers[__builtin_ctzll(left)];
