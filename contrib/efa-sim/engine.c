@@ -90,7 +90,7 @@ bool sim_locate(const sim_qp_t *qp, sim_request_t *request, struct iovec *pieces
 uint64_t sim_checksum(const sim_qp_t *qp, sim_request_t *request)
 {
     uint64_t words[SIM_MAX_PACKET / sizeof(uint64_t) + 1];
-    struct iovec pieces[2];
+    struct iovec pieces[SIM_MAX_SGE];
     uint64_t sum = 0;
     size_t length;
 

@@ -71,10 +71,10 @@ void ibv_ack_cq_events(struct ibv_cq *cq, unsigned count)
 static int sim_req_notify_cq(struct ibv_cq *cq, int solicited_only)
 {
     SIM_LOCK(cq->context);
-    if (solicited_only) {
+    if (solicited_only && sim_is_efa(cq->context)) {
         return EOPNOTSUPP;
     }
-    sim_fabric->cqs[cq->handle].is_armed = cq->channel != NULL;
+    sim_fabric->cqs[cq->handle].is_armed = cq->channel != NULL && !solicited_only;
     return 0;
 }
 

@@ -219,7 +219,7 @@ static int sim_connected_send(const sim_qp_t *qp, sim_request_t *request,
 static int sim_adapter_execute(sim_qp_t *qp, sim_request_t *request)
 {
     uint32_t node          = sim_context(qp->ex.qp_base.context)->node;
-    struct iovec pieces[2] = {{0}};
+    struct iovec pieces[SIM_MAX_SGE] = {{0}};
     size_t length;
 
     if (qp->ex.qp_base.state != IBV_QPS_RTS) {

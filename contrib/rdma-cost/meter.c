@@ -7,6 +7,7 @@
 
 #include <dlfcn.h>
 #include <infiniband/verbs.h>
+#include <pthread.h>
 #include <valgrind/callgrind.h>
 
 #undef ibv_reg_mr
@@ -24,6 +25,7 @@ static ucp_ep_h ep;
 static char *buffers; /* the source, then the destination */
 static size_t size;
 static useconds_t pause_usec;
+static int64_t slowdown = 1, origin;
 
 static void count_piece(uint64_t address, size_t length, bool is_inline)
 {
@@ -116,6 +118,31 @@ struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *address, size_t length, int a
     return ibv_reg_mr_iova2(pd, address, length, (uintptr_t)address, (unsigned)access);
 }
 
+/* Callgrind and the software device make a message some fifty times slower than an adapter does, and
+ * as many more timers would fall on it. So this process's time passes as much more slowly. */
+int clock_gettime(clockid_t clock, struct timespec *time)
+{
+    static __typeof__(clock_gettime) *next;
+
+    next       = next != NULL ? next : NEXT(clock_gettime);
+    int result = next(clock, time);
+    if (clock == CLOCK_MONOTONIC && slowdown > 1) {
+        int64_t now = (int64_t)time->tv_sec * 1000000000 + time->tv_nsec;
+        origin      = origin != 0 ? origin : now;
+        now         = origin + (now - origin) / slowdown;
+        *time       = (struct timespec){now / 1000000000, now % 1000000000};
+    }
+    return result;
+}
+
+/* Its deadline is by that clock. */
+int pthread_cond_timedwait(pthread_cond_t *condition, pthread_mutex_t *mutex, const struct timespec *time)
+{
+    int64_t until = origin + ((int64_t)time->tv_sec * 1000000000 + time->tv_nsec - origin) * slowdown;
+
+    return NEXT(pthread_cond_timedwait)(condition, mutex, &(struct timespec){until / 1000000000, until % 1000000000});
+}
+
 static bool is_done(void *request)
 {
     return request == NULL || ucp_request_check_status(request) != UCS_INPROGRESS;
@@ -147,6 +174,9 @@ int main(int argc, char **argv)
     ucp_context_h context;
     ucp_mem_h memh;
 
+    if (RUNNING_ON_VALGRIND && getenv("RDMA_COST_SLOWDOWN") != NULL) {
+        slowdown = strtol(getenv("RDMA_COST_SLOWDOWN"), NULL, 0);
+    }
     REQUIRE(argc >= 4 && ucp_init(&params, NULL, &context) == UCS_OK);
     long repeats = strtol(argv[2], NULL, 0);
     size         = strtoul(argv[1], NULL, 0);
@@ -165,7 +195,7 @@ int main(int argc, char **argv)
     sender   = open_worker(context);
     receiver = open_worker(context);
     ep       = link_workers(sender, receiver);
-    for (int i = 0; i < 8; i++) {
+    for (long i = 0; i < 8 + repeats / 8; i++) {
         exchange();
     }
     CALLGRIND_START_INSTRUMENTATION;

@@ -135,7 +135,7 @@ UCS_NOINLINE unsigned uct_dgram_report(uct_dgram_iface_t *iface, int count)
     ucs_list_splice_tail(&finished, &iface->finished);
     ucs_list_splice_tail(&iface->delivered, &iface->arrived);
     iface->num_copied = 0;
-    iface->has_news   = !ucs_list_is_empty(&iface->delivered);
+    iface->has_news = false;
     uct_dgram_leave(iface);
     ucs_list_for_each(uct_ib_op_t, op, &finished, queue_link) {
         if (op->outcome != UCS_OK || !uct_ib_op_try_retire(&iface->super, op)) {
@@ -196,6 +196,7 @@ static unsigned uct_dgram_tick(uct_ib_iface_t *base, ucs_time_t now, ucs_time_t 
 
     if (!base->is_abandoned) {
         uct_dgram_lock(iface);
+        uct_dgram_slots_free(iface, &iface->delivered);
         uct_dgram_run_timers(iface, now);
         if (base->num_lanes == 0) {
             ucs_hash_trim(&iface->by_key);
