@@ -25,7 +25,7 @@ void sim_adapter_describe(struct ibv_context *context, struct ibv_device_attr *a
     attr->vendor_id      = has_srq ? 0x2c9 : 0x8086;
     attr->max_mr_size    = UINT64_MAX;
     attr->max_qp         = (int)sim_settings.max_qp;
-    attr->max_sge = SIM_MAX_SGE;
+    attr->max_sge        = SIM_MAX_SGE;
     attr->max_ah         = INT32_MAX;
     attr->max_pkeys      = 2;
     attr->max_qp_rd_atom = attr->max_qp_init_rd_atom = 16;
@@ -189,7 +189,8 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *attr)
         return sim_refuse(EOPNOTSUPP);
     }
     if (attr->send_cq == NULL || attr->recv_cq == NULL || attr->cap.max_send_wr > SIM_MAX_SENDS ||
-        attr->cap.max_send_sge > SIM_MAX_SGE || attr->cap.max_inline_data > own->profile.inline_size ||
+        attr->cap.max_send_sge > SIM_MAX_SGE ||
+        attr->cap.max_inline_data > own->profile.inline_size ||
         (attr->srq == NULL && (attr->cap.max_recv_sge > 2 ||
                                attr->cap.max_recv_wr > (is_rc ? SIM_RC_DEPTH : SIM_MAX_SENDS)))) {
         return sim_refuse(EINVAL);

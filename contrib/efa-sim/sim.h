@@ -36,7 +36,7 @@
 #define SIM_MAX_REGION  (96ULL << 30)
 #define SIM_MAX_INLINE  256
 #define SIM_WIDE_INLINE 80
-#define SIM_MAX_SGE 8 /* of a send; an EFA takes 2 */
+#define SIM_MAX_SGE     8 /* of a send; an EFA takes 2 */
 #define SIM_NO_AH       0xffff
 
 #define SIM_CAPS_READ  1

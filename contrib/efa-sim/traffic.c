@@ -218,7 +218,7 @@ static int sim_connected_send(const sim_qp_t *qp, sim_request_t *request,
 
 static int sim_adapter_execute(sim_qp_t *qp, sim_request_t *request)
 {
-    uint32_t node          = sim_context(qp->ex.qp_base.context)->node;
+    uint32_t node                    = sim_context(qp->ex.qp_base.context)->node;
     struct iovec pieces[SIM_MAX_SGE] = {{0}};
     size_t length;
 

@@ -118,8 +118,8 @@ struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *address, size_t length, int a
     return ibv_reg_mr_iova2(pd, address, length, (uintptr_t)address, (unsigned)access);
 }
 
-/* Callgrind and the software device make a message some fifty times slower than an adapter does, and
- * as many more timers would fall on it. So this process's time passes as much more slowly. */
+/* Callgrind and the software device make a message some fifty times slower than an adapter does,
+ * and as many more timers would fall on it. So this process's time passes as much more slowly. */
 int clock_gettime(clockid_t clock, struct timespec *time)
 {
     static __typeof__(clock_gettime) *next;
@@ -136,11 +136,14 @@ int clock_gettime(clockid_t clock, struct timespec *time)
 }
 
 /* Its deadline is by that clock. */
-int pthread_cond_timedwait(pthread_cond_t *condition, pthread_mutex_t *mutex, const struct timespec *time)
+int pthread_cond_timedwait(pthread_cond_t *condition, pthread_mutex_t *mutex,
+                           const struct timespec *time)
 {
-    int64_t until = origin + ((int64_t)time->tv_sec * 1000000000 + time->tv_nsec - origin) * slowdown;
+    int64_t until =
+        origin + ((int64_t)time->tv_sec * 1000000000 + time->tv_nsec - origin) * slowdown;
 
-    return NEXT(pthread_cond_timedwait)(condition, mutex, &(struct timespec){until / 1000000000, until % 1000000000});
+    return NEXT(pthread_cond_timedwait)(condition, mutex,
+                                        &(struct timespec){until / 1000000000, until % 1000000000});
 }
 
 static bool is_done(void *request)

@@ -9,5 +9,5 @@ every_ucp_test() {
     UCX_TLS=$1,self isolate -t 300 "$LANEWAY_SOURCE/test/clients/client-server" wait 13337 \
         "$LANEWAY_PREFIX/bin/ucx_perftest" -- 127.0.0.1 -b tests -n "$2" -w 1 --verify --json |
         tee results
-    [[ ${PIPESTATUS[0]} -eq 0 && $(grep -c "\"transport\": *\"$1" results) -eq ${#tests[@]} ]]
+    [[ ${PIPESTATUS[0]} -eq 0 && $(grep -c "\"transport\": *\"${1/dc/ud}" results) -eq ${#tests[@]} ]]
 }
