@@ -21,6 +21,7 @@ typedef struct {
     bool is_last;        /* no other kind follows it */
     bool allows_cma;
     bool allows_ptrace;
+    bool is_memchecked;
     pid_t pid; /* in a forked child, shared memory is still this process's */
     uint32_t ipc_namespace;
     uint32_t pid_namespace;

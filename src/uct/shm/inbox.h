@@ -104,9 +104,9 @@ typedef struct {
     uint64_t gates[UCT_SHM_SLOTS]; /* the key of the region that it is writing, or 0 */
 } uct_shm_inbox_t;
 
-_Static_assert(sizeof(uct_shm_slot_t) == UCT_SHM_SLOT_SIZE, "slots are found by their index");
-_Static_assert(sizeof(uct_shm_inbox_t) <= UCT_SHM_HEAD_SIZE, "the banks follow the head");
-_Static_assert(UCT_SHM_BANK_SIZE / UCT_SHM_CELL_SIZE == UCT_SHM_BANK_CELLS, "cells fill a bank");
+static_assert(sizeof(uct_shm_slot_t) == UCT_SHM_SLOT_SIZE, "slots are found by their index");
+static_assert(sizeof(uct_shm_inbox_t) <= UCT_SHM_HEAD_SIZE, "the banks follow the head");
+static_assert(UCT_SHM_BANK_SIZE / UCT_SHM_CELL_SIZE == UCT_SHM_BANK_CELLS, "cells fill a bank");
 
 /* A part of an inbox as this process maps it: once, however many lanes use it. */
 typedef struct {

@@ -12,28 +12,22 @@
 #include <string.h>
 #include <sys/mman.h>
 
-/* Memcheck does not see the peer write, so our own uninitialised padding would taint its answer. */
-static bool uct_shm_is_under_memcheck(void)
-{
-    const char *preloaded = getenv("LD_PRELOAD");
-
-    return preloaded != NULL && strstr(preloaded, "vgpreload_memcheck") != NULL;
-}
-
 /* Shuttles are used only by lanes that are mutual. At least one end sees that as it joins, and each
- * shuttle's first turn goes to whichever claims it. */
+ * shuttle's first turn goes to whichever claims it. Memcheck does not see a peer write, and would
+ * take what it leaves in our buffers, shuttles and cells for uninitialised. */
 static void uct_shm_lane_join_shuttles(uct_shm_lane_t *lane)
 {
     static const uint64_t unwritten;
     uct_shm_slot_t *ours = lane->tx.slot, *theirs = lane->rx.slot;
 
-    if (ours == NULL || ours == theirs) {
+    if (ours == NULL || ours == theirs ||
+        uct_shm_iface_domain(uct_shm_lane_iface(lane))->is_memchecked) {
         lane->shuttles[0].line = lane->shuttles[1].line = (uint64_t *)&unwritten;
         return;
     }
     __atomic_store_n(&theirs->reader, lane->serial, __ATOMIC_SEQ_CST);
+    lane->keeps    = lane->failure == UCS_OK;
     bool is_mutual = uct_shm_lane_is_mutual(lane);
-    lane->keeps    = lane->failure == UCS_OK && !uct_shm_is_under_memcheck();
     for (unsigned i = 0; i < ucs_array_size(lane->shuttles); i++) {
         uct_shm_slot_t *home   = i == 0 ? ours : theirs;
         lane->shuttles[i].line = home->shuttle;

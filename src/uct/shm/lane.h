@@ -109,10 +109,10 @@ UCS_INLINE void uct_shm_lane_wait(uct_shm_lane_t *lane)
 }
 
 /* Whether the lane that reads our slot is the one whose slot we read. It is not if one end has
- * closed and opened again meanwhile. */
+ * closed and opened again meanwhile. A lane that keeps nothing does not count either. */
 UCS_INLINE bool uct_shm_lane_is_mutual(const uct_shm_lane_t *lane)
 {
-    return lane->rx.slot != NULL && lane->tx.slot != NULL &&
+    return lane->keeps &&
            __atomic_load_n(&lane->tx.slot->reader, __ATOMIC_SEQ_CST) == lane->rx.slot->serial;
 }
 

@@ -7,7 +7,7 @@
 #include "transfer.h"
 #include "wake.h"
 
-#include <ucs/sys/copy.h>
+#include <string.h>
 
 #define UCT_SHM_BATCH 64 /* records of one lane in one progress call */
 
@@ -280,6 +280,9 @@ static unsigned uct_shm_lane_serve(uct_shm_lane_t *lane)
     if (lane->stopped) {
         return count;
     }
+    if (lane->tx.slot == NULL && lane->failure == UCS_OK) {
+        uct_shm_lane_retry(lane, false);
+    }
     if (lane->failure != UCS_OK && uct_shm_lane_has_unread(lane)) {
         uct_shm_lane_wait(lane);
         count += uct_shm_drain(lane);
@@ -287,7 +290,7 @@ static unsigned uct_shm_lane_serve(uct_shm_lane_t *lane)
         uct_shm_lane_fail(lane, lane->failure);
         count++;
     } else if (lane->tx.slot == NULL) {
-        uct_shm_lane_retry(lane, false);
+        return count; /* the timer tries again */
     } else if (lane->tx.refused_at != NULL && !uct_shm_ring_has_room(lane)) {
         uct_shm_lane_wait(lane);
     } else if (lane->tx.refused_at != NULL) {
@@ -331,21 +334,6 @@ static UCS_NOINLINE unsigned uct_shm_progress_from(uct_shm_iface_t *iface, unsig
     return uct_shm_has_chores(iface) ? count + uct_shm_progress_chores(iface) : count;
 }
 
-/* A message is often answered by one as long. All lines of both can travel at once, while the
- * first is handled. */
-static UCS_NOINLINE unsigned uct_shm_progress_ring(uct_shm_iface_t *iface, unsigned index)
-{
-    uct_shm_lane_t *lane = iface->hot[index];
-    size_t size = ucs_min(sizeof(uint64_t) + ((uint32_t)uct_shm_ring_peek(lane) >> 8), 2 * UCS_KIB);
-
-    for (size_t offset = UCT_SHM_LINE; offset < size && lane->tx.place != NULL;
-         offset += UCT_SHM_LINE) {
-        __builtin_prefetch(lane->rx.place + offset);
-        ucs_prefetch_to_write(lane->tx.place + offset);
-    }
-    return uct_shm_progress_from(iface, index + 1, uct_shm_drain(lane));
-}
-
 static UCS_NOINLINE unsigned uct_shm_progress_shuttle(uct_shm_iface_t *iface, uct_shm_lane_t *lane,
                                                       uct_shm_shuttle_t *shuttle)
 {
@@ -365,7 +353,7 @@ unsigned uct_shm_progress(uct_poller_t *poller)
     for (unsigned i = 0; i < iface->num_hot; i++) {
         uct_shm_lane_t *lane = iface->hot[i];
         if (ucs_unlikely(uct_shm_ring_has_record(lane))) {
-            return uct_shm_progress_ring(iface, i);
+            return uct_shm_progress_from(iface, i, 0);
         }
         if (ucs_unlikely(uct_shm_shuttle_has_record(&lane->shuttles[0]))) {
             return uct_shm_progress_shuttle(iface, lane, &lane->shuttles[0]);

@@ -1,7 +1,6 @@
 #include "region.h"
 
 #include <ucs/sys/lock.h>
-#include <ucs/sys/memcheck.h>
 
 #include <stdlib.h>
 #include <string.h>
@@ -38,6 +37,17 @@ static bool uct_shm_region_covers(const uct_shm_region_t *region, uint64_t seal,
            ucs_range_contains(region->super.address, region->length, address, length);
 }
 
+/* Memcheck does not see a peer write. What the kernel has copied onto itself it takes for defined,
+ * and that needs no header of valgrind's. */
+static void uct_shm_region_define(const uct_domain_t *domain, const uct_shm_region_t *region)
+{
+    struct iovec all = {(void *)region->super.address, region->length};
+
+    if (((const uct_shm_domain_t *)domain)->is_memchecked && (region->access & UCT_ACCESS_WRITE)) {
+        process_vm_readv(getpid(), &all, 1, &all, 1, 0);
+    }
+}
+
 ucs_status_t uct_shm_mem_reg(uct_domain_t *domain, void *address, size_t length, unsigned access,
                              uct_mem_t **mem_p)
 {
@@ -47,11 +57,9 @@ ucs_status_t uct_shm_mem_reg(uct_domain_t *domain, void *address, size_t length,
     if (region == NULL) {
         return UCS_ERR_NO_MEMORY;
     }
-    if (access & UCT_ACCESS_WRITE) {
-        ucs_memcheck_defined(address, length);
-    }
     *region = (uct_shm_region_t){{(uintptr_t)address, key}, domain->id ^ key, length, access};
     *mem_p  = &region->super;
+    uct_shm_region_define(domain, region);
     return UCS_OK;
 }
 
@@ -180,18 +188,14 @@ ucs_status_t uct_shm_lend(uct_lane_t *base, void *address, size_t length, unsign
         {(uintptr_t)address, uct_shm_swap_halves(id)}, lane->serial, length, access};
     *mem_p         = &loan->super;
     lane->has_lent = true;
+    uct_shm_region_define(base->iface->domain, loan);
     return UCS_OK;
 }
 
 void uct_shm_take_back(uct_lane_t *base, uct_mem_t *mem)
 {
-    uct_shm_region_t *loan = (uct_shm_region_t *)mem;
-
-    if (loan->access & UCT_ACCESS_WRITE) {
-        ucs_memcheck_defined((void *)mem->address, loan->length);
-    }
     ucs_idtable_retire(&((uct_shm_iface_t *)base->iface)->loans, uct_shm_swap_halves(mem->key));
-    free(loan);
+    free(mem);
 }
 
 bool uct_shm_loan_allows(uct_shm_lane_t *lane, uct_mem_t start, size_t length, unsigned access)

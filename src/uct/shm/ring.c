@@ -6,7 +6,7 @@
 
 #include <ucs/sys/copy.h>
 
-/* What an inject's payload has of the first line. */
+/* The longest payload of an inject that takes one line. */
 #define UCT_SHM_FIRST_LINE (UCT_SHM_SHORT_BODY - sizeof(uint64_t))
 
 /* A shorter message comes sooner with its word, in the ring, than by a second trip to a cell. The
@@ -42,9 +42,6 @@ void uct_shm_ring_init(uct_shm_lane_t *lane, uct_shm_slot_t *slot)
     lane->tx.sequence = 1;
     uct_shm_ring_defuse(slot->ring, lane->tx.sequence);
     uct_shm_ring_set_limits(lane, UCT_SHM_CELL_MESSAGE);
-    if (lane->tx.refused_at != NULL) {
-        uct_shm_lane_wait(lane);
-    }
 }
 
 /* Returns the word for a record, after which the receiver will look at `place`. */
@@ -147,22 +144,10 @@ bool uct_shm_ring_has_room(const uct_shm_lane_t *lane)
     return unread == 0 || (reader != lane->tx.refused_at && unread < size - size / 8);
 }
 
-/* The receiver polls the first line, so that one is written last and in one go. */
 static bool uct_shm_write_in_ring(uct_shm_lane_t *lane, const uct_message_t *message)
 {
-    char *body    = lane->tx.place + sizeof(uint64_t);
-    size_t length = message->header_length + message->length;
-    size_t first  = UCT_SHM_SHORT_BODY - message->header_length;
-
-    if (message->pack != NULL || length <= UCT_SHM_SHORT_BODY ||
-        message->header_length > UCT_SHM_SHORT_BODY) {
-        return uct_shm_ring_commit(lane, message->id, uct_message_write(message, body));
-    }
-    ucs_copy(body + UCT_SHM_SHORT_BODY, (const char *)message->payload + first,
-             message->length - first);
-    ucs_copy_short(body + message->header_length, message->payload, first);
-    ucs_copy_short(body, message->header, message->header_length);
-    return uct_shm_ring_commit(lane, message->id, length);
+    return uct_shm_ring_commit(lane, message->id,
+                               uct_message_write(message, lane->tx.place + sizeof(uint64_t)));
 }
 
 static bool uct_shm_write_in_cell(uct_shm_lane_t *lane, const uct_message_t *message,

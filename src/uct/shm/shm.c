@@ -41,6 +41,7 @@ static ucs_status_t uct_shm_domain_open(uct_shm_kind_t kind, bool allows_cma, bo
                                         bool is_last, uct_domain_list_t *list)
 {
     uct_shm_domain_t *domain = calloc(1, sizeof(*domain));
+    const char *preloaded    = getenv("LD_PRELOAD");
 
     if (domain == NULL) {
         return UCS_ERR_NO_MEMORY;
@@ -57,6 +58,7 @@ static ucs_status_t uct_shm_domain_open(uct_shm_kind_t kind, bool allows_cma, bo
     domain->pid_namespace       = ucs_namespace_id(UCS_NAMESPACE_PID);
     domain->allows_ptrace       = allows_cma && allows_ptrace;
     domain->pid                 = getpid();
+    domain->is_memchecked = preloaded != NULL && strstr(preloaded, "vgpreload_memcheck") != NULL;
     pthread_mutex_init(&domain->lock, NULL);
     ucs_list_init(&domain->entrances);
     uct_shm_tracer_hold();

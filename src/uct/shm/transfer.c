@@ -6,7 +6,6 @@
 #include "ring.h"
 
 #include <ucs/sys/copy.h>
-#include <ucs/sys/memcheck.h>
 
 #include <stdlib.h>
 
@@ -299,9 +298,6 @@ static unsigned uct_shm_transfers_complete(uct_shm_queue_t *queue)
     for (; queue->first != queue->unfinished; count++) {
         uct_shm_transfer_t *transfer = queue->first;
         queue->first                 = transfer->next;
-        if (!transfer->is_put) {
-            ucs_memcheck_defined(transfer->rma.buffer, transfer->rma.length);
-        }
         uct_completion_done(transfer->comp, transfer->status);
         free(transfer);
     }

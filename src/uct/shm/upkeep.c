@@ -56,7 +56,10 @@ static unsigned uct_shm_check_peers(uct_shm_iface_t *iface, ucs_time_t now, bool
             count++;
         } else if (uct_shm_lane_needs_slot(lane)) {
             uct_shm_lane_retry(lane, ++lane->tx.retries > 2);
-            count += !uct_shm_lane_needs_slot(lane);
+            if (!uct_shm_lane_needs_slot(lane)) {
+                uct_shm_lane_wait(lane);
+                count++;
+            }
         } else if (uct_shm_lane_has_unread(lane)) {
             /* No memory model bounds how late a store may show: this backs up the cooling. */
             uct_shm_inbox_ring_bell(iface->inbox, lane->rx.index);
