@@ -286,8 +286,7 @@ static void uct_shm_lane_stop(uct_shm_lane_t *lane, ucs_status_t status)
         ucs_hash_remove(&uct_shm_lane_iface(lane)->unjoined, &lane->unjoined);
     }
     uct_shm_cells_let_go(lane);
-    lane->stopped      = true;
-    lane->rx.burst.end = NULL;
+    lane->stopped = true;
     uct_shm_lane_break(lane, status);
 }
 

@@ -4,8 +4,6 @@
 
 #include "iface.h"
 
-#include <uct/api/burst.h>
-
 typedef enum {
     UCT_SHM_COLD,    /* read when its bell rings */
     UCT_SHM_COOLING, /* polled until the sender has surely seen that it must ring */
@@ -63,10 +61,9 @@ struct uct_shm_lane {
         uct_shm_slot_t *slot; /* NULL until the peer's end is known */
         uint32_t index;
         uint32_t errands_done;
-        bool has_read_much;
-        ucs_time_t paused_at;
+        bool pauses, reads_on; /* in this batch, after a long message */
+        ucs_time_t paused_at;  /* when a batch last ended there with more to read, or 0 */
         uct_shm_heat_t heat;
-        uct_burst_t burst;
     } rx;
 
     uct_shm_shuttle_t shuttles[2];

@@ -9,12 +9,9 @@
 
 #include <string.h>
 
-#define UCT_SHM_BATCH 64 /* records of one lane in one progress call */
-
+#define UCT_SHM_BATCH        64 /* records of one lane in one progress call */
 #define UCT_SHM_LONG_MESSAGE (2 * UCS_KIB)
 #define UCT_SHM_RARE_DRAIN   (100 * UCS_USEC)
-
-_Static_assert(UCT_BURST_LINE == UCT_SHM_LINE, "a burst is read in place");
 
 static void uct_shm_deliver_body(uct_shm_lane_t *lane, uint8_t id, const char *body, size_t length)
 {
@@ -26,6 +23,22 @@ static void uct_shm_deliver_body(uct_shm_lane_t *lane, uint8_t id, const char *b
         uct_shm_answer_handle(lane, body, length);
     } else {
         uct_shm_lane_reject(lane);
+    }
+}
+
+/* After a long message. The caller may be waiting for just that one, to post the receive of the
+ * next. Reading on would cost a second copy, which is worse than another call unless those are
+ * rare. */
+static void uct_shm_consider_pause(uct_shm_lane_t *lane)
+{
+    if (!uct_shm_lane_has_record(lane)) {
+        lane->rx.paused_at = 0;
+    } else if (!lane->rx.reads_on) {
+        ucs_time_t now = ucs_time_now();
+        lane->rx.reads_on =
+            lane->rx.paused_at != 0 && now - lane->rx.paused_at > UCT_SHM_RARE_DRAIN;
+        lane->rx.pauses    = !lane->rx.reads_on;
+        lane->rx.paused_at = now;
     }
 }
 
@@ -47,9 +60,10 @@ static UCS_NOINLINE void uct_shm_deliver_other(uct_shm_lane_t *lane, uint8_t id,
     uct_shm_deliver_body(lane, cell.id, body, cell.length);
     lane->is_in_cell = false;
     uct_shm_cell_close(lane, cell.cell);
-    lane->rx.has_read_much = cell.id < UCT_MESSAGE_IDS && cell.length >= UCT_SHM_LONG_MESSAGE;
     if (ucs_unlikely(lane->closing)) {
         uct_shm_lane_hang_up(lane);
+    } else if (cell.id < UCT_MESSAGE_IDS && cell.length >= UCT_SHM_LONG_MESSAGE) {
+        uct_shm_consider_pause(lane);
     }
 }
 
@@ -126,49 +140,12 @@ static UCS_NOINLINE void uct_shm_ring_deliver_long(uct_shm_lane_t *lane, uint8_t
     uct_shm_ring_release(lane);
 }
 
-/* Delivers the one-line record at rx.place and those like it that follow. Returns how many. */
-static UCS_NOINLINE unsigned uct_shm_ring_deliver_burst(uct_shm_lane_t *lane, uint64_t word,
-                                                        size_t most)
-{
-    uct_burst_handler_t handler = lane->super.iface->worker->burst_handlers[(uint8_t)word];
-    char *first                 = lane->rx.place;
-    size_t room = ucs_min((size_t)(uct_shm_ring_end(lane->rx.slot) - first) - UCT_SHM_LINE,
-                          most * UCT_SHM_LINE);
-
-    lane->rx.burst = (uct_burst_t){{first, word}, first + room, (uint32_t)word >> 8};
-    lane->rx.place = handler(&lane->super, &lane->rx.burst);
-
-    unsigned count = (unsigned)((size_t)(lane->rx.place - first) / UCT_SHM_LINE);
-    lane->rx.sequence += count;
-    return count;
-}
-
-/* A caller may be waiting for just this message, to post the receive of the next. Reading on would
- * cost that one a second copy, which is more than another progress call, unless calls are rare. */
-static UCS_NOINLINE bool uct_shm_drain_pauses(uct_shm_lane_t *lane, bool *is_rare)
-{
-    lane->rx.has_read_much = false;
-    if (*is_rare || !uct_shm_lane_has_record(lane)) {
-        lane->rx.paused_at = 0;
-        return false;
-    }
-    ucs_time_t now     = ucs_time_now();
-    *is_rare           = lane->rx.paused_at != 0 && now - lane->rx.paused_at > UCT_SHM_RARE_DRAIN;
-    lane->rx.paused_at = now;
-    return !*is_rare;
-}
-
 static unsigned uct_shm_drain(uct_shm_lane_t *lane)
 {
-    const uct_worker_t *worker = lane->super.iface->worker;
-    const char *last_line      = uct_shm_ring_end(lane->rx.slot) - UCT_SHM_LINE;
-    unsigned count             = 0;
+    const char *last_line = uct_shm_ring_end(lane->rx.slot) - UCT_SHM_LINE;
+    unsigned count        = 0;
 
-    for (bool is_rare = false; count < UCT_SHM_BATCH && ucs_likely(!lane->stopped); count++) {
-        if (ucs_unlikely(lane->rx.has_read_much) && uct_shm_drain_pauses(lane, &is_rare)) {
-            count += count == 0;
-            break;
-        }
+    for (; count < UCT_SHM_BATCH && ucs_likely(!(lane->stopped | lane->rx.pauses)); count++) {
         char *record  = lane->rx.place;
         uint64_t word = uct_shm_ring_peek(lane);
         uint8_t id    = (uint8_t)word;
@@ -180,15 +157,13 @@ static unsigned uct_shm_drain(uct_shm_lane_t *lane)
         } else if (ucs_unlikely(length > UCT_SHM_SHORT_BODY || id == UCT_SHM_RECORD_WRAP ||
                                 record >= last_line)) {
             uct_shm_ring_deliver_long(lane, id, length);
-        } else if (count > 0 && id < UCT_MESSAGE_IDS && worker->burst_handlers[id] != NULL) {
-            /* Not for the first record: a lone one is delivered sooner by the plain handler. */
-            count += uct_shm_ring_deliver_burst(lane, word, UCT_SHM_BATCH - count) - 1;
         } else {
             /* The next record's place does not depend on this one: their lines travel at once. */
             lane->rx.place = record + UCT_SHM_LINE;
             uct_shm_deliver(lane, id, record + sizeof(word), length);
         }
     }
+    lane->rx.pauses = lane->rx.reads_on = false;
     uct_shm_ring_release(lane);
     if (ucs_unlikely(lane->address.sleeps) &&
         __atomic_exchange_n(&lane->rx.slot->wants_room, 0, __ATOMIC_SEQ_CST)) {
@@ -340,7 +315,8 @@ static UCS_NOINLINE unsigned uct_shm_progress_shuttle(uct_shm_iface_t *iface, uc
     if (ucs_unlikely(lane->stopped || !uct_shm_shuttle_deliver(lane, shuttle))) {
         return uct_shm_progress_from(iface, 0, 0);
     }
-    return iface->num_hot > 1 || uct_shm_ring_has_record(lane) || uct_shm_has_chores(iface)
+    return iface->num_hot > 1 || lane->rx.pauses || uct_shm_ring_has_record(lane) ||
+                   uct_shm_has_chores(iface)
                ? uct_shm_progress_from(iface, 0, 1)
                : 1;
 }

@@ -332,8 +332,9 @@ TEST_P(Inbox, APeerStaysAliveAfterWeDropPrivilegesUntilItDies)
     Others others(tls, 1);
     Child user([&](const Channel &parent) {
         Station station(tls);
-        End &end = station.open(others.peers[0]);
-        bool may = geteuid() == 0 && setgid(65534) == 0 && setuid(65534) == 0;
+        End &end          = station.open(others.peers[0]);
+        end.lane->watched = true;
+        bool may          = geteuid() == 0 && setgid(65534) == 0 && setuid(65534) == 0;
         let_time_pass(station);
         end.send(1, pattern(8 * KiB));
         parent.send_number(may);

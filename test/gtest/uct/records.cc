@@ -2,7 +2,8 @@
 #include "station.h"
 
 #include <common/child.h>
-#include <uct/api/burst.h>
+
+#include <unistd.h>
 
 #include <algorithm>
 #include <csignal>
@@ -137,28 +138,12 @@ TEST(Records, ThoseInShuttlesComeBeforeTheClose)
     EXPECT_EQ(1U, header_of(pair.ends[1]->messages[1]));
 }
 
-size_t longest_burst;
-
-char *on_burst(uct_lane_t *lane, const uct_burst_t *burst)
-{
-    uct_burst_place_t place = burst->first;
-    size_t count            = 0;
-
-    do {
-        lane->iface->worker->handlers[0](lane, uct_burst_message(place), burst->length);
-        longest_burst = std::max(longest_burst, ++count);
-    } while (uct_burst_next(burst, &place));
-    return place.line;
-}
-
-TEST(Bursts, KeepTheOrderAmongOtherRecordsAndOverManyLaps)
+TEST(Records, KeepTheirOrderOverManyLaps)
 {
     Pair pair;
     Random random(1);
     std::vector<Message> sent;
 
-    longest_burst                             = 0;
-    pair.stations[1].worker.burst_handlers[0] = on_burst;
     while (sent.size() < 20000) {
         uint8_t id  = random.below(4) == 0;
         size_t size = random.below(70);
@@ -178,27 +163,21 @@ TEST(Bursts, KeepTheOrderAmongOtherRecordsAndOverManyLaps)
         ASSERT_EQ(sent[i].id, pair.ends[1]->messages[i].id) << i;
         ASSERT_EQ(sent[i].data, pair.ends[1]->messages[i].data) << i;
     }
-    EXPECT_GT(longest_burst, 1U);
 }
 
-TEST(Bursts, EndWhenTheHandlerClosesTheLane)
+TEST(Records, ALongMessageEndsABatchUnlessCallsAreRare)
 {
     Pair pair;
-    End &end = *pair.ends[1];
+    const std::vector<Message> &arrived = pair.ends[1]->messages;
 
-    longest_burst                             = 0;
-    pair.stations[1].worker.burst_handlers[0] = on_burst;
-    end.on_message                            = [&] {
-        if (end.messages.size() == 10) {
-            end.close();
-        }
-    };
-    for (uint64_t i = 0; i < 20; i++) {
-        ASSERT_TRUE(pair.inject(0, 0, i));
+    for (int i = 0; i < 10; i++) {
+        pair.ends[0]->send(1, Bytes(8 * KiB));
     }
-    run_until([&] { return end.lane == nullptr; });
-    EXPECT_EQ(10U, end.messages.size());
-    EXPECT_GT(longest_burst, 1U);
+    uct_worker_progress(&pair.stations[1].worker);
+    EXPECT_EQ(1u, arrived.size());
+    usleep(1000);
+    uct_worker_progress(&pair.stations[1].worker);
+    EXPECT_EQ(10u, arrived.size());
 }
 
 // With one key opened often, an end may read one lane's slot while another lane reads its own.
