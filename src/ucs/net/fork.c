@@ -23,7 +23,8 @@ static bool ucs_is_withheld(int fd)
 {
     struct stat status;
 
-    return ucs_withheld[fd] != 0 && fstat(fd, &status) == 0 && S_ISSOCK(status.st_mode) &&
+    return ucs_withheld[fd] != 0 && fstat(fd, &status) == 0 &&
+           (S_ISSOCK(status.st_mode) || S_ISCHR(status.st_mode)) &&
            status.st_ino == ucs_withheld[fd];
 }
 
