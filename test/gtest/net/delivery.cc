@@ -294,8 +294,8 @@ TEST_F(Tcp, ConnectionsWaitForADescriptorAtEitherEnd)
                   Hoard hoard;
                   End &late = sender.open(receiver.peer(), 1);
                   run_for(0.15);
-                  EXPECT_TRUE(receiver.accepted.empty());
                   hoard.release();
+                  EXPECT_TRUE(receiver.accepted.empty());
                   early.send(1, {});
                   late.send(1, {});
                   run_until([&] { return receiver.accepted.size() == 2; });
@@ -317,10 +317,11 @@ TEST_F(Tcp, APeerThatIsTurnedAwayLosesNothingAndIsTold)
                   End &extra      = sender.open(receiver.peer(), 3);
                   receiver.paused = true;
                   run_until([&] { return extra.failure != UCS_OK; });
-                  EXPECT_TRUE(contains(extra.lane->trouble, "ulimit -n"));
                   receiver.paused = false;
                   End &far        = receiver.await_accepted();
                   run_until([&] { return far.failure != UCS_OK; });
+                  hoard.release(); // UBSan needs descriptors to check gtest's calls
+                  EXPECT_TRUE(contains(extra.lane->trouble, "ulimit -n"));
                   expect_numbered(far, counts[0]);
                   EXPECT_EQ(UCS_ERR_CONNECTION_RESET, sender.ends.front().failure);
               }));
