@@ -40,6 +40,9 @@ static void uct_ib_port_put(uct_ib_port_t *port)
         uct_verbs.dealloc_pd(port->pd);
     }
     if (port->context != NULL) {
+        ucs_fork_lock();
+        ucs_fork_forget(port->context->cmd_fd);
+        ucs_fork_unlock();
         uct_verbs.close_device(port->context);
     }
     free(port);
@@ -78,6 +81,20 @@ static uct_ib_domain_t *uct_ib_find_twin(const uct_domain_list_t *list, const ch
     return NULL;
 }
 
+/* A child's copy of the descriptor would keep the queue pairs answering after this process's death.
+ */
+static struct ibv_context *uct_ib_open_device(struct ibv_device *device)
+{
+    struct ibv_context *context = uct_verbs.open_device(device);
+
+    if (context != NULL && context->cmd_fd > 0) {
+        ucs_fork_lock();
+        context->cmd_fd = ucs_fork_withhold(context->cmd_fd);
+        ucs_fork_unlock();
+    }
+    return context;
+}
+
 /* False if the port is not to be used. */
 static bool uct_ib_port_start(uct_ib_port_t *port, const uct_ib_search_t *search,
                               struct ibv_device *device)
@@ -86,7 +103,7 @@ static bool uct_ib_port_start(uct_ib_port_t *port, const uct_ib_search_t *search
     bool is_efa      = search->driver->drives_efa;
     char text[16];
 
-    if ((port->context = uct_verbs.open_device(device)) == NULL ||
+    if ((port->context = uct_ib_open_device(device)) == NULL ||
         (errno = uct_verbs.query_device(port->context, &port->device_attr)) != 0 ||
         (errno = uct_verbs.query_port(port->context, port->number,
                                       (struct _compat_ibv_port_attr *)&port->port_attr)) != 0) {

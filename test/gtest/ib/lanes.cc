@@ -265,6 +265,52 @@ TEST_P(Lanes, ClosingOneLaneSparesAnotherThatLentTheSameBuffer)
     run_until([&] { return far->lane == nullptr; });
 }
 
+TEST_P(Lanes, AClosedLaneTakesNoWriteThatWasOnItsWay)
+{
+    const uct_transport_t &transport = far->transport();
+    Bytes target(64 * KiB), data = pattern(target.size());
+    uct_mem_t *loan = nullptr;
+    Completion late;
+
+    ASSERT_OK(transport.lend(far->lane, target.data(), target.size(), UCT_ACCESS_WRITE, &loan));
+    uct_rma_t rma = {data.data(), data.size(), *loan};
+    auto post     = [&](uct_completion_t *comp) { return transport.put(near->lane, &rma, comp); };
+    ASSERT_OK(finish(post));
+    std::fill(target.begin(), target.end(), 0);
+    {
+        EfaSetting hold("hold", HOLD_WRITES | HOLD_SENDS); // so that the writer hears of nothing
+        ASSERT_EQ(UCS_INPROGRESS, late.track(post));
+        transport.take_back(far->lane, loan);
+        a->paused = true;
+        far->close();
+        efa_set("hold", HOLD_SENDS);
+        efa_step();
+        run_until([&] { return far->lane == nullptr; });
+        run_for(0.02);
+    }
+    a->paused = false;
+    run_until([&] { return late.count == 0; });
+    EXPECT_NE(UCS_OK, late.status);
+    EXPECT_TRUE(same(Bytes(target.size()), target));
+}
+
+TEST_P(Lanes, AWorkerHasMoreThanSixteenBitsOfLanes)
+{
+    if (GetParam() != "dc") {
+        GTEST_SKIP() << "SRD has the same table, and RC a queue pair for each";
+    }
+    // Lanes to the iface itself need no packet to open.
+    for (uint64_t channel = 0; channel < 66000; channel++) {
+        a->open(a->peer(), channel);
+    }
+    End &last = a->open(b->peer(), 1);
+    last.send(1, {42});
+    End &joined = b->await_accepted(1);
+    joined.send(1, {43});
+    run_until([&] { return !last.messages.empty() && !joined.messages.empty(); });
+    EXPECT_EQ(Bytes{43}, last.messages[0].data);
+}
+
 INSTANTIATE_TEST_SUITE_P(, Lanes, testing::Values("rc", "dc", "srd"),
                          [](const auto &info) { return info.param; });
 

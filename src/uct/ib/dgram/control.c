@@ -258,7 +258,8 @@ static void uct_dgram_lane_hear(uct_dgram_lane_t *lane, const uct_dgram_control_
 {
     bool is_held = control->flags & UCT_DGRAM_FLAG_HOLD;
 
-    lane->asked_time = 0;
+    /* A path that takes only short packets must not seem to work. */
+    lane->asked_time = ucs_list_is_empty(&lane->outgoing) ? 0 : lane->asked_time;
     lane->is_asking  = false;
     if (is_held != lane->is_held) {
         lane->is_held = is_held;

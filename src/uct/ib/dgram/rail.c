@@ -15,7 +15,8 @@ struct uct_dgram_rail {
     struct ibv_qp *qp;
     uct_dgram_rail_state_t state;
     bool is_stopped;
-    int places; /* that are taken in its send queue */
+    bool is_draining; /* the peer wants to leave */
+    int places;       /* that are taken in its send queue */
     ucs_list_t waiting;
     ucs_list_t link;
     ucs_time_t use_time;
@@ -139,8 +140,8 @@ bool uct_dgram_rail_transmit(uct_dgram_lane_t *lane)
     uct_dgram_iface_t *iface = uct_dgram_lane_iface(lane);
     uct_dgram_rail_t *rail   = lane->rail;
 
-    while (rail->state == UCT_DGRAM_RAIL_READY && !ucs_list_is_empty(&rail->waiting) &&
-           rail->places + 2 <= UCT_DGRAM_RAIL_DEPTH) {
+    while (rail->state == UCT_DGRAM_RAIL_READY && !rail->is_draining &&
+           !ucs_list_is_empty(&rail->waiting) && rail->places + 2 <= UCT_DGRAM_RAIL_DEPTH) {
         if (iface->rail_room < 2) {
             return false;
         }
@@ -210,8 +211,11 @@ bool uct_dgram_rail_hear(uct_dgram_lane_t *lane, const uct_dgram_rail_report_t *
     bool is_over =
         lead > 0 || peer->state == UCT_DGRAM_RAIL_NONE || peer->state >= UCT_DGRAM_RAIL_LEAVING;
 
-    /* With work under way this end cannot leave, and the peer asks again. */
-    if (lead < 0 || (is_over && lane->rail != NULL && lane->rail->places > 0)) {
+    if (lead < 0) {
+        return false;
+    }
+    if (is_over && lane->rail != NULL && lane->rail->places > 0) {
+        lane->rail->is_draining = true; /* the peer asks again */
         return false;
     }
     if (is_over) {
