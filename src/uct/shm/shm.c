@@ -94,7 +94,9 @@ static ucs_status_t uct_shm_domains_open(uct_selection_t *selection, const ucs_c
 static void uct_shm_domain_close(uct_domain_t *domain)
 {
     uct_shm_regions_withdraw((uct_shm_domain_t *)domain, true);
-    uct_shm_tracer_release();
+    if (((uct_shm_domain_t *)domain)->pid == getpid()) {
+        uct_shm_tracer_release();
+    }
     free(domain);
 }
 

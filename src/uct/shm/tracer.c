@@ -52,20 +52,21 @@ static void uct_shm_tracer_lock(void)
     pthread_mutex_lock(&uct_shm_tracer.lock);
     if (uct_shm_tracer.pid != getpid()) {
         uct_shm_tracer.pid   = getpid();
-        uct_shm_tracer.reach = 0;
+        uct_shm_tracer.reach = uct_shm_tracer.holders = 0;
     }
 }
 
 void uct_shm_tracer_hold(void)
 {
-    __atomic_add_fetch(&uct_shm_tracer.holders, 1, __ATOMIC_RELAXED);
+    uct_shm_tracer_lock();
+    uct_shm_tracer.holders++;
+    pthread_mutex_unlock(&uct_shm_tracer.lock);
 }
 
 void uct_shm_tracer_release(void)
 {
     uct_shm_tracer_lock();
-    if (__atomic_sub_fetch(&uct_shm_tracer.holders, 1, __ATOMIC_RELAXED) == 0 &&
-        uct_shm_tracer.reach > 0) {
+    if (--uct_shm_tracer.holders == 0 && uct_shm_tracer.reach > 0) {
         prctl(PR_SET_PTRACER, 0, 0, 0, 0);
         uct_shm_tracer.reach = 0;
     }

@@ -98,5 +98,39 @@ TEST_P(Guest, ClosingEndsWhateverThePeerHasDone)
     EXPECT_EQ("", log.text());
 }
 
+// Its own suite runs this under valgrind, which must find every received byte initialised.
+TEST(Memcheck, WhatAPeerHasWrittenIsDefined)
+{
+    const Bytes data = pattern(256 * KiB);
+    const int rounds = 10;
+    Child sender([&](const Channel &parent) {
+        Node node(NodeOptions().set("TLS", "sm"));
+        Endpoint &ep = node.connect(parent.receive());
+        for (int i = 0; i < rounds; i++) {
+            REQUIRE_OK(tag_send(ep, data, 1).wait());
+        }
+        Key key(ep, parent.receive());
+        REQUIRE_OK(put(ep, data, parent.receive_number(), key).wait());
+        REQUIRE_OK(flush(ep).wait());
+        parent.notify();
+    });
+    Node node(NodeOptions().set("TLS", "sm"));
+    auto fresh = [&] { return std::unique_ptr<uint8_t[]>(new uint8_t[data.size()]); };
+
+    sender.send(node.address());
+    for (int i = 0; i < rounds; i++) {
+        auto buffer = fresh();
+        ASSERT_OK(tag_recv(node, Span(buffer.get(), data.size()), 1).wait());
+        EXPECT_TRUE(same(data, buffer.get()));
+    }
+    auto buffer = fresh();
+    Region region(node, map_params(buffer.get(), data.size()));
+    sender.send(region.packed_key());
+    sender.send_number(region.address());
+    sender.await_without_progress();
+    EXPECT_TRUE(same(data, buffer.get()));
+    EXPECT_EQ(0, sender.wait());
+}
+
 } // namespace
 } // namespace test
