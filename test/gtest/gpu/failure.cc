@@ -155,6 +155,18 @@ static PairOptions sleepy()
     return options;
 }
 
+static int signaled_eventfds()
+{
+    int count = 0;
+    for (const std::string &name : list_directory("/proc/self/fd")) {
+        char target[32] = "";
+        pollfd events   = {std::stoi(name), POLLIN, 0};
+        count += readlink(("/proc/self/fd/" + name).c_str(), target, sizeof(target) - 1) > 0 &&
+                 strstr(target, "[eventfd]") != nullptr && poll(&events, 1, 0) == 1;
+    }
+    return count;
+}
+
 SIM_PAIR_TEST(DirectCopy, ItWakesASleeperAndLetsItSleepUntilThen, sleepy())
 {
     GpuBuffer source(Kind::device, pattern(LONG));
@@ -167,12 +179,15 @@ SIM_PAIR_TEST(DirectCopy, ItWakesASleeperAndLetsItSleepUntilThen, sleepy())
         Op write = put(side.ep, source, window.remote, window.key);
         progress_until([&] { return ucp_worker_arm(side.node.worker) == UCS_OK; });
         EXPECT_EQ(1, cudaSimCalls("cuLaunchHostFunc"));
+        int before = signaled_eventfds();
         cudaSimHold(0);
-        while (!write.done()) {
-            ASSERT_EQ(1, poll(&events, 1, 1000 * patience()));
-            while (progress() > 0 || ucp_worker_arm(side.node.worker) != UCS_OK) {
-            }
+        // A timer ends the sleep too, so look for the copy's own signal.
+        for (Deadline deadline; signaled_eventfds() == before; deadline.check()) {
+            usleep(1000);
         }
+        EXPECT_EQ(1, poll(&events, 1, 0));
+        progress();
+        EXPECT_OK(write.status());
     }
     side.meet();
 }

@@ -195,6 +195,23 @@ ALONE(MapAllocatesDeviceMemoryAndCountersWork)
     EXPECT_EQ(UCS_ERR_UNSUPPORTED, ucp_device_remote_mem_list_create(&params, &remote));
 }
 
+// Not promised, but they do so on the host, and a batch would turn them round.
+ALONE(PutsToOnePlaceByMessagesLandInOrder)
+{
+    start_cuda();
+    Self self("self");
+    GpuBuffer target(Kind::device, 64);
+    Region region(self.node, map_params(target.data, 64));
+    Key key(self.ep, region);
+    Bytes old = pattern(64, 1), last = pattern(64, 2);
+    Ops ops;
+    for (const Bytes *bytes : {&old, &old, &old, &last}) {
+        ops.push_back(put(self.ep, *bytes, target.address(), key));
+    }
+    EXPECT_OK(flush(self.ep).wait());
+    EXPECT_TRUE(same(last, target.contents()));
+}
+
 SIM_ALONE(UnmappingWaitsForAPutThatHasBeenTaken)
 {
     start_cuda();
