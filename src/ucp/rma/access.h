@@ -8,7 +8,7 @@
 /* A word is stored exactly once: a second store could undo its reader's answer. */
 UCS_INLINE void ucp_access_copy(void *dest, const void *source, size_t length)
 {
-    if (length == 8) {
+    if (ucs_likely(length == 8)) {
         __builtin_memcpy(dest, source, 8);
     } else if (length == 4) {
         __builtin_memcpy(dest, source, 4);
@@ -34,9 +34,10 @@ UCS_INLINE uint64_t ucp_access_operand(const void *source, size_t size)
     UCS_INLINE type name(void *address, unsigned op, type value, type compare) \
     { \
         __typeof__(value) *word = address; \
-        switch (op) { \
-        case UCP_ATOMIC_OP_ADD: \
+        if (ucs_likely(op == UCP_ATOMIC_OP_ADD)) { \
             return __atomic_fetch_add(word, value, __ATOMIC_SEQ_CST); \
+        } \
+        switch (op) { \
         case UCP_ATOMIC_OP_SWAP: \
             return __atomic_exchange_n(word, value, __ATOMIC_SEQ_CST); \
         case UCP_ATOMIC_OP_CSWAP: \

@@ -399,6 +399,14 @@ static UCS_NOINLINE ucs_status_ptr_t ucp_rma_transfer(
     return ucp_rma_start(request, ep, rkey, kind, &wire, param->op_attr_mask);
 }
 
+/* Six arguments fit in registers, so the fast path can jump here. */
+static UCS_NOINLINE ucs_status_ptr_t ucp_rma_put(ucp_ep_t *ep, const void *buffer, size_t count,
+                                                 uint64_t address, const ucp_rkey_t *rkey,
+                                                 const ucp_request_param_t *param)
+{
+    return ucp_rma_transfer(ep, buffer, count, address, rkey, param, UCP_STYLE_SEND, UCP_RMA_PUT);
+}
+
 UCS_INLINE ucs_status_ptr_t ucp_rma_transfer_inline(ucp_ep_t *ep, void *buffer, size_t count,
                                                     uint64_t address, const ucp_rkey_t *rkey,
                                                     const ucp_request_param_t *param,
@@ -411,7 +419,9 @@ UCS_INLINE ucs_status_ptr_t ucp_rma_transfer_inline(ucp_ep_t *ep, void *buffer, 
                      !ucp_param_allows_shortcut(param, count, &length) ||
                      !ucp_rma_is_direct(ep, rkey, is_put ? rkey->writable : rkey->readable, address,
                                         length))) {
-        return ucp_rma_transfer(ep, buffer, count, address, rkey, param, style, kind);
+        return is_put && style == UCP_STYLE_SEND
+                   ? ucp_rma_put(ep, buffer, count, address, rkey, param)
+                   : ucp_rma_transfer(ep, buffer, count, address, rkey, param, style, kind);
     }
     char *local = ucp_rma_local(rkey, address);
     ucp_access_copy(is_put ? local : buffer, is_put ? buffer : local, length);

@@ -108,7 +108,18 @@ extern const void *const ucs_gpu_always; /* not NULL */
 /* Whether a look is needed. Another thread may be replacing the pointer. */
 UCS_INLINE bool ucs_gpu_is_stirred(const ucs_gpu_watch_t *watch)
 {
-    return **(const void *const *const volatile *)watch != NULL;
+#if defined(__x86_64__) && defined(__GCC_ASM_FLAG_OUTPUTS__)
+    bool is_stirred;
+
+    /* Every fast path starts here with six arguments in registers, and r11 is the one left free. */
+    __asm__ volatile("mov %1, %%r11; cmpq $0, (%%r11)"
+                     : "=@ccne"(is_stirred)
+                     : "m"(*watch)
+                     : "r11");
+    return is_stirred;
+#else
+    return *__atomic_load_n(watch, __ATOMIC_RELAXED) != NULL;
+#endif
 }
 
 /* Looks for newly loaded drivers. */

@@ -29,7 +29,10 @@ PAIR_TEST(DeviceFailure, AReceiverNeverTakesACanceledSendsReusedBuffer, watched(
         await_message(side.node, 2, false);
         side.other.notify();
         side.other.await_without_progress();
-        EXPECT_NE(UCS_OK, tag_recv(side.node, buffer, 2).wait());
+        Op receive = tag_recv(side.node, buffer, 2);
+        Hurry hurry(false);
+        REQUIRE_CU(cuCtxSynchronize()); // its copy ends before the lane's end is seen
+        EXPECT_NE(UCS_OK, receive.wait());
     }
     side.meet();
 }

@@ -403,8 +403,8 @@ PAIR_TEST(Device, AFencedPutSendsWhatAGetBeforeItBrought, plain())
     Window window(side, Kind::device, pattern(3 * block));
     Param more = Param().with(UCP_OP_ATTR_FLAG_MULTI_SEND);
     Ops ops;
-    ops.push_back(put(side.ep, local.part(block, block), window.remote + block, window.key, more));
     ops.push_back(get(side.ep, local.part(0, block), window.remote, window.key, more));
+    ops.push_back(put(side.ep, local.part(block, block), window.remote + block, window.key, more));
     ucp_worker_fence(side.node.worker);
     ops.push_back(put(side.ep, local.part(0, block), window.remote + 2 * block, window.key, more));
     ucp_worker_fence(side.node.worker);
