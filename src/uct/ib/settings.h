@@ -47,8 +47,9 @@ BEGIN_C_DECLS
     X(time, rc_timeout, "RC_VERBS_TIMEOUT RC_MLX5_TIMEOUT RC_TIMEOUT", "auto", \
       "Time that an RC adapter waits for an acknowledgement. auto is 1s where either end handles " \
       "peer failure, and else 2s.") \
-    X(uint, rc_retries, "RC_VERBS_RETRY_COUNT RC_MLX5_RETRY_COUNT RC_RETRY_COUNT", "7", \
-      "Times that an RC adapter sends again before it gives a peer up, up to 7.") \
+    X(uint, rc_retries, "RC_VERBS_RETRY_COUNT RC_MLX5_RETRY_COUNT RC_RETRY_COUNT", "6", \
+      "Times that an RC adapter sends again before it gives a peer up, up to 7. To Soft-RoCE, " \
+      "7 is for ever.") \
     X(uint, rc_max_peers, "RC_MAX_PEERS", "auto", \
       "Most RC queue pairs of a context on one port, if UD is selected too. A larger job sends " \
       "over UD, and keeps them for RDMA with its busiest peers. auto is 512, or this process's " \

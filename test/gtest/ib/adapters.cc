@@ -219,6 +219,21 @@ TEST_F(Adapter, ADeadEndIsRememberedAndLeavingRdmaDrawsOneWarning)
               }));
 }
 
+TEST_F(Adapter, ASilentPeerIsNamedOnceTheAdapterGivesUp)
+{
+    CapturedOutput output;
+    Bytes data = pattern(8);
+
+    sender = std::make_unique<Node>(options.set("RC_TIMEOUT", "20ms"));
+    EfaSetting elsewhere("host", 1);
+    connect(UCP_ERR_HANDLING_MODE_NONE);
+    set_link(1, 0, Link::silent);
+    EXPECT_EQ(UCS_ERR_ENDPOINT_TIMEOUT, tag_send_sync(*ep, data, 2).wait());
+    set_link(1, 0, Link::up);
+    EXPECT_TRUE(contains(output.text(), "hca_0:1"));
+    EXPECT_TRUE(contains(output.text(), "to LID 9"));
+}
+
 TEST_F(Adapter, FiveHundredPeersWorkWithoutASharedReceiveQueue)
 {
     use("e810");
