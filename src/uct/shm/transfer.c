@@ -260,6 +260,16 @@ typedef enum {
     UCT_SHM_PACE_HURRYING, /* all that is possible */
 } uct_shm_pace_t;
 
+/* While there is other work, a peer that is late may still join in. */
+static bool uct_shm_recall_is_due(const uct_shm_queue_t *queue, uct_shm_pace_t pace,
+                                  bool has_worked)
+{
+    if (queue->unplaced != NULL) {
+        return queue->unplaced != queue->unfinished && pace == UCT_SHM_PACE_HURRYING;
+    }
+    return queue->is_overdue || (has_worked && uct_shm_is_shared(queue->unfinished));
+}
+
 /* Makes no upcall. Returns whether anything has changed. */
 static bool uct_shm_transfers_work(uct_shm_lane_t *lane, uct_shm_pace_t pace)
 {
@@ -268,10 +278,7 @@ static bool uct_shm_transfers_work(uct_shm_lane_t *lane, uct_shm_pace_t pace)
 
     while (lane->failure == UCS_OK && queue->unfinished != NULL) {
         queue->is_overdue |= pace == UCT_SHM_PACE_HURRYING;
-        if (queue->asked != queue->answered && queue->unplaced != queue->unfinished &&
-            (queue->is_overdue ||
-             (queue->unplaced == NULL && has_worked && uct_shm_is_shared(queue->unfinished))) &&
-            uct_shm_transfers_recall(lane)) {
+        if (uct_shm_recall_is_due(queue, pace, has_worked) && uct_shm_transfers_recall(lane)) {
             has_worked = true;
             continue;
         }
@@ -331,19 +338,17 @@ unsigned uct_shm_transfers_progress(uct_shm_lane_t *lane)
 
     queue->row = 0;
     if (queue->unfinished != NULL && lane->failure == UCS_OK) {
-        bool is_rare = false;
-        if (queue->asked != queue->answered || queue->polled_at != 0) {
-            ucs_time_t now    = ucs_time_now();
-            queue->deadline   = queue->deadline == 0 ? now + UCT_SHM_PATIENCE : queue->deadline;
-            queue->is_overdue = now > queue->deadline;
-            is_rare           = queue->polled_at != 0 && now > queue->polled_at + UCT_SHM_RARE_POLL;
-            queue->polled_at  = now;
-        }
+        ucs_time_t now    = ucs_time_now();
+        bool waits        = queue->asked != queue->answered;
+        queue->deadline   = !waits                 ? 0
+                            : queue->deadline == 0 ? now + UCT_SHM_PATIENCE
+                                                   : queue->deadline;
+        queue->is_overdue = waits && now > queue->deadline;
+        bool hurries      = (queue->polled_at != 0 && now > queue->polled_at + UCT_SHM_RARE_POLL) ||
+                       (waits && now > queue->deadline + UCT_SHM_RARE_POLL);
         is_active =
-            uct_shm_transfers_work(lane, is_rare ? UCT_SHM_PACE_HURRYING : UCT_SHM_PACE_POLLING);
-        if (is_active && queue->unfinished != NULL) {
-            queue->polled_at = ucs_time_now();
-        }
+            uct_shm_transfers_work(lane, hurries ? UCT_SHM_PACE_HURRYING : UCT_SHM_PACE_POLLING);
+        queue->polled_at = is_active && queue->unfinished != NULL ? ucs_time_now() : now;
         is_active |= !queue->is_overdue && queue->asked != queue->answered;
     }
     if (lane->failure != UCS_OK) {
