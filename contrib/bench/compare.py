@@ -119,7 +119,8 @@ class Bench:
             (self.work / "page").write_bytes(bytes(4096))
             environment = environment | {"BENCH_PAGE": str(self.work / "page")}
         before = self.placement()
-        done = subprocess.run(["timeout", "-k", "2", "120", *argv, *arguments], text=True, cwd=self.work,
+        seconds = "600" if row.group == "whole" else "120"
+        done = subprocess.run(["timeout", "-k", "2", seconds, *argv, *arguments], text=True, cwd=self.work,
                               capture_output=True, env=os.environ | environment, check=False)
         own = [float(time) for time in re.findall(r"^placement (.*)$", done.stdout, re.MULTILINE)]
         before, after = own if len(own) == 2 else (before, self.placement())

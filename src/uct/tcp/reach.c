@@ -140,27 +140,35 @@ int uct_tcp_open_on_device(const uct_tcp_lane_t *lane)
     return fd;
 }
 
-/* Its answers, too, would leave through the first device on a subnet. */
-void uct_tcp_listener_keep_to_device(const uct_tcp_iface_t *iface)
+static void uct_tcp_listener_bind_if_astray(const uct_tcp_iface_t *iface)
 {
     const uct_tcp_device_t *device = &iface->device;
     ucs_sockaddr_t neighbour       = device->address;
     size_t length;
+    uint8_t *ip = (uint8_t *)ucs_sockaddr_ip(&neighbour, &length);
+
+    /* Any address on the subnet that is not this host's. */
+    for (unsigned i = 0; i < 8 && uct_tcp_is_ours(uct_tcp_iface_domain(iface), &neighbour); i++) {
+        ip[length - 1] += ip[length - 1] < UINT8_MAX - 1 ? 1 : -8;
+    }
+    if (ucs_device_route(&neighbour, &device->address) != device->index) {
+        uct_tcp_bind_to_device(iface->listener.fd, device);
+    }
+}
+
+/* A listener's answers, too, would leave through the first device on a subnet. */
+void uct_tcp_listener_keep_to_device(const uct_tcp_iface_t *iface)
+{
+    const uct_tcp_device_t *device = &iface->device;
 
     ucs_list_for_each(uct_tcp_iface_t, other, &iface->hub->ifaces, link) {
-        if (other->device.index == device->index || uct_tcp_is_link_local(&neighbour) ||
-            !uct_tcp_is_on_subnet(device, &other->device.address)) {
-            continue;
+        if (other->device.index != device->index && other->device.index != 0 &&
+            device->index != 0 && other->listener.fd >= 0 &&
+            !uct_tcp_is_link_local(&device->address) &&
+            uct_tcp_is_on_subnet(device, &other->device.address)) {
+            uct_tcp_listener_bind_if_astray(other);
+            uct_tcp_listener_bind_if_astray(iface);
+            return;
         }
-        /* Any address on the subnet that is not this host's. */
-        uint8_t *ip = (uint8_t *)ucs_sockaddr_ip(&neighbour, &length);
-        for (unsigned i = 0; i < 8 && uct_tcp_is_ours(uct_tcp_iface_domain(iface), &neighbour);
-             i++) {
-            ip[length - 1] += ip[length - 1] < UINT8_MAX ? 1 : -8;
-        }
-        if (ucs_device_route(&neighbour, &device->address) != device->index) {
-            uct_tcp_bind_to_device(iface->listener.fd, device);
-        }
-        return;
     }
 }

@@ -156,10 +156,11 @@ static void uct_tcp_silence_observe(uct_tcp_lane_t *lane, const struct tcp_info 
         uct_tcp_silence_prolong(lane, false);
     } else if (!lane->silence.was_tried_again) {
         lane->silence.was_tried_again = tries > lane->silence.tries || tries >= UCT_TCP_MANY_TRIES;
+        uct_tcp_silence_prolong(lane, lane->silence.tuning == UCT_TCP_TUNED &&
+                                          lane->silence.was_tried_again);
     } else if (uct_tcp_silence_is_fatal(lane, span, quiet)) {
         uct_tcp_lane_break_errno(lane, ETIMEDOUT);
     } else if (lane->silence.tuning == UCT_TCP_TUNED) {
-        uct_tcp_silence_prolong(lane, true);
         uct_tcp_silence_warn(lane, span, now);
     }
     if (!is_awaiting && lane->super.patience != 0 && quiet >= lane->super.patience / 3) {

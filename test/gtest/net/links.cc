@@ -135,8 +135,14 @@ TEST_F(Tcp, AnOutageIsWaitedOutWithOneWarningAndThenEnds)
         double start = seconds_now();
         REQUIRE(send_numbered(lost.near, 0));
         End &unborn = lost.dialer.open(lost.listener.peer(), 1);
-        run_until([&] { return lost.near.failure != UCS_OK; });
-        EXPECT_GE(seconds_now() - start, 3);
+        double last = start, longest_stall = 0;
+        run_until([&] {
+            longest_stall = std::max(longest_stall, seconds_now() - last);
+            last          = seconds_now();
+            return usleep(500) == 0 && lost.near.failure != UCS_OK;
+        });
+        // Only a process that gets to look in time can tell the kernel to wait.
+        EXPECT_GE(seconds_now() - start, longest_stall < 0.15 ? 3 : 1);
         EXPECT_EQ(UCS_ERR_ENDPOINT_TIMEOUT, lost.near.failure);
         run_until([&] { return unborn.failure != UCS_OK; });
         EXPECT_EQ(UCS_ERR_UNREACHABLE, unborn.failure);

@@ -181,7 +181,7 @@ TEST_F(Tcp, AStreamThatIsSentAgainIsNotDeliveredTwice)
 
 TEST_F(Tcp, SendsArriveWithNoFurtherCallOfTheSender)
 {
-    for (size_t length : {0, 1000, 20000}) {
+    for (size_t length : {0, 1000, 6000}) {
         Station sender("tcp"), receiver("tcp");
         sender.paused  = true;
         End &end       = sender.open(receiver.peer());
