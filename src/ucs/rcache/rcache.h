@@ -27,11 +27,12 @@ typedef struct {
     /* The cache's own. */
     bool is_registered;
     bool is_watched; /* by userfaultfd */
-    bool is_recent;
     unsigned asked;   /* `access`, before `reg` added to it */
     unsigned holders; /* a bit for each */
     unsigned given_up;
     ucs_list_t link;
+    /* These two change with no lock. */
+    bool is_recent;
     unsigned references; /* one is the cache's, while the region is reusable */
 } ucs_rcache_region_t;
 
