@@ -7,7 +7,9 @@
 #include <tools/perftest/run.h>
 #include <ucs/gpu/select.h>
 #include <ucs/memory/memory_type.h>
+#include <ucs/rcache/unmap_watch.h>
 #include <ucs/settings/lines.h>
+#include <ucs/settings/values.h>
 
 #include <errno.h>
 #include <glob.h>
@@ -207,7 +209,7 @@ static void info_try_resource(info_doctor_t *doctor, const uct_resource_t *resou
 
 static bool info_is_rdma(const uct_resource_t *resource)
 {
-    return strcmp(resource->transport, "rc_verbs") == 0 || strcmp(resource->transport, "srd") == 0;
+    return ucs_word_index("rc_verbs ud_verbs srd", resource->transport) >= 0;
 }
 
 static void info_check_resource(info_doctor_t *doctor, const uct_resource_t *resource)
@@ -294,6 +296,15 @@ static void info_check_rdma(info_doctor_t *doctor)
         info_check_limit(doctor, "locked memory", locked.rlim_cur, RLIM_INFINITY,
                          "set memlock to unlimited in limits.conf, or LimitMEMLOCK=infinity for "
                          "the job launcher's service");
+    }
+    if (used > 0) {
+        bool can_watch = ucs_unmap_watch_is_possible();
+        info_finding(doctor, can_watch ? INFO_OK : INFO_WARNING, "registration cache",
+                     can_watch ? "userfaultfd reports unmapped memory"
+                               : "no userfaultfd, so under MPICH each RDMA message from 1 MiB "
+                                 "registers its buffers anew",
+                     "use Linux 5.11 or later (6.10 on Arm), and a seccomp profile that allows "
+                     "userfaultfd");
     }
     globfree(&ports);
 }

@@ -6,8 +6,8 @@
 
 using namespace test;
 
-GPU_SUITE(DeviceFailure, false);
-GPU_SUITE(DirectCopy, true);
+GPU_SUITE(DeviceFailure, all);
+GPU_SUITE(DirectCopy, with_ipc);
 
 constexpr size_t LONG = 3 * MiB;
 

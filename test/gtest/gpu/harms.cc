@@ -11,8 +11,8 @@
 
 using namespace test;
 
-GPU_SUITE(Harm, false);
-GPU_SUITE(SharingHarm, true);
+GPU_SUITE(Harm, both_extremes);
+GPU_SUITE(SharingHarm, with_ipc);
 
 #define ALONE_WITH(name, guard) \
     static void alone_##name(); \

@@ -7,7 +7,8 @@
 
 using namespace test;
 
-GPU_SUITE(Device, false);
+GPU_SUITE(Device, both_extremes);
+GPU_SUITE(DevicePath, all);
 
 static PairOptions with_unshared_kinds()
 {
@@ -241,7 +242,7 @@ PAIR_TEST(Device, PutAndGetGoBetweenAnyTwoKinds, with_unshared_kinds())
     }
 }
 
-PAIR_TEST(Device, ItMeetsAllocatedHostMemory, plain())
+PAIR_TEST(DevicePath, ItMeetsAllocatedHostMemory, plain())
 {
     Region region(side.node, MiB, Memory::allocated);
     Key key(side.ep, side.trade(region.packed_key()));
@@ -255,7 +256,7 @@ PAIR_TEST(Device, ItMeetsAllocatedHostMemory, plain())
     side.meet();
 }
 
-PAIR_TEST(Device, AFenceOrdersPutsAndAFlagOnTheHostFollowsItsData, plain())
+PAIR_TEST(DevicePath, AFenceOrdersPutsAndAFlagOnTheHostFollowsItsData, plain())
 {
     constexpr size_t size = 3000;
     Window data(side, Kind::device, Bytes(size)), flag(side, Kind::host, Bytes(8));
@@ -342,7 +343,7 @@ PAIR_TEST(Device, ManyTransfersShareTheStagingMemory, plain())
     side.meet();
 }
 
-SIM_PAIR_TEST(Device, TheFastestPathServes, plain())
+SIM_PAIR_TEST(DevicePath, TheFastestPathServes, plain())
 {
     GpuBuffer buffer(Kind::device, 8 * MiB);
     side.transfer(GpuBuffer(Kind::host, MiB), 1); // the lanes learn of the peer
@@ -363,7 +364,7 @@ SIM_PAIR_TEST(Device, TheFastestPathServes, plain())
     }
 }
 
-SIM_PAIR_TEST(Device, SmallBlocksShareBatches, plain())
+SIM_PAIR_TEST(DevicePath, SmallBlocksShareBatches, plain())
 {
     constexpr size_t count = 1024, block = 520;
     GpuBuffer source(Kind::device, pattern(count * block)), back(Kind::device, count * block);
@@ -396,7 +397,7 @@ SIM_PAIR_TEST(Device, SmallBlocksShareBatches, plain())
     }
 }
 
-PAIR_TEST(Device, AFencedPutSendsWhatAGetBeforeItBrought, plain())
+PAIR_TEST(DevicePath, AFencedPutSendsWhatAGetBeforeItBrought, plain())
 {
     constexpr size_t block = 1000;
     GpuBuffer local(Kind::device, pattern(2 * block, 5));

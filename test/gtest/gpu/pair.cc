@@ -82,7 +82,7 @@ void run_pair(const Variant &variant, const PairOptions &options, void (*body)(S
     }
 }
 
-std::vector<Variant> gpu_variants(bool only_with_ipc)
+std::vector<Variant> gpu_variants(Paths paths)
 {
     const char *given = getenv("LANEWAY_TEST_TLS");
     std::vector<Variant> list;
@@ -90,10 +90,15 @@ std::vector<Variant> gpu_variants(bool only_with_ipc)
                                     ? std::vector<Variant>{{"env", given}}
                                     : std::vector<Variant>{{"shm", "sm"}, {"tcp", "tcp"}}) {
         list.push_back({lanes.name + "_ipc", lanes.tls + ",cuda_copy,cuda_ipc"});
-        if (!only_with_ipc) {
-            list.push_back({lanes.name, lanes.tls + ",cuda_copy"});
-        }
+        list.push_back({lanes.name, lanes.tls + ",cuda_copy"});
     }
+    auto is_left_out = [&](const Variant &variant) {
+        bool has_ipc = variant.name.find("_ipc") != std::string::npos;
+        return paths == Paths::with_ipc ? !has_ipc
+                                        : paths == Paths::both_extremes && !gpu_is_real() &&
+                                              (variant.name == "shm" || variant.name == "tcp_ipc");
+    };
+    list.erase(std::remove_if(list.begin(), list.end(), is_left_out), list.end());
     return list;
 }
 

@@ -45,16 +45,22 @@ struct PairOptions {
 void run_pair(const Variant &variant, const PairOptions &options, void (*body)(Side &));
 
 // Shared memory and TCP, or LANEWAY_TEST_TLS; each with IPC and without.
-std::vector<Variant> gpu_variants(bool only_with_ipc);
+enum class Paths {
+    all,
+    with_ipc,
+    both_extremes // shared memory with IPC and TCP without; all on a real GPU
+};
+std::vector<Variant> gpu_variants(Paths paths);
 
 PairOptions plain();
 PairOptions watched(const std::vector<std::string> &messages = {});
 
 } // namespace test
 
-#define GPU_SUITE(suite, only_with_ipc) \
+#define GPU_SUITE(suite, paths) \
     using suite = testing::TestWithParam<::test::Variant>; \
-    INSTANTIATE_TEST_SUITE_P(, suite, testing::ValuesIn(::test::gpu_variants(only_with_ipc)), \
+    INSTANTIATE_TEST_SUITE_P(, suite, \
+                             testing::ValuesIn(::test::gpu_variants(::test::Paths::paths)), \
                              ::test::variant_name)
 
 #define PAIR_TEST_WITH(suite, name, options, guard) \
