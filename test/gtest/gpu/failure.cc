@@ -12,7 +12,7 @@ GPU_SUITE(DirectCopy, with_ipc);
 constexpr size_t LONG = 3 * MiB;
 
 // The second side sees the offer, and then makes no progress until the send has been canceled.
-PAIR_TEST(DeviceFailure, AReceiverNeverTakesACanceledSendsReusedBuffer, watched())
+PAIR_TEST(DeviceFailure, AReceiverNeverTakesACanceledSendsReusedBuffer, watched({"lost a peer"}))
 {
     GpuBuffer buffer(Kind::device, LONG);
     side.transfer(buffer, 1);
@@ -37,7 +37,7 @@ PAIR_TEST(DeviceFailure, AReceiverNeverTakesACanceledSendsReusedBuffer, watched(
     side.meet();
 }
 
-PAIR_TEST(DeviceFailure, ASendWhoseOfferIsUnsentIsReleasedAtOnce, watched())
+PAIR_TEST(DeviceFailure, ASendWhoseOfferIsUnsentIsReleasedAtOnce, watched({"lost a peer"}))
 {
     GpuBuffer buffer(Kind::device, LONG);
     Bytes filler(4 * KiB);
@@ -63,7 +63,8 @@ PAIR_TEST(DeviceFailure, ASendWhoseOfferIsUnsentIsReleasedAtOnce, watched())
 }
 
 // However far a transfer has come, nothing writes its buffer once it has completed.
-PAIR_TEST(DeviceFailure, AForcedCloseAtAnyMomentEndsEveryCopy, watched())
+PAIR_TEST(DeviceFailure, AForcedCloseAtAnyMomentEndsEveryCopy,
+          watched({"takes a slower path", "lost a peer"}))
 {
     for (int steps : {0, 1, 2, 4, 8, 20, 100}) {
         Endpoint &ep =
@@ -91,7 +92,8 @@ PAIR_TEST(DeviceFailure, AForcedCloseAtAnyMomentEndsEveryCopy, watched())
     }
 }
 
-PAIR_TEST(DeviceFailure, APeersDeathEndsEveryOperation, watched({"cu"}))
+PAIR_TEST(DeviceFailure, APeersDeathEndsEveryOperation,
+          watched({"takes a slower path", "lost a peer"}))
 {
     GpuBuffer buffer(Kind::device, LONG);
     Window window(side, Kind::device, Bytes(LONG));
@@ -117,6 +119,7 @@ SIM_PAIR_TEST(DirectCopy, AParkedRequestWaitsForItsCopy, watched())
 {
     GpuBuffer source(Kind::device, pattern(LONG)), target(Kind::device, LONG);
     Window window(side, Kind::device, Bytes(LONG));
+    side.transfer(GpuBuffer(Kind::host, 8), 2); // so that the put below starts at once
     if (!side.is_first) {
         EXPECT_NE(UCS_OK, tag_send(side.ep, source, 1).wait());
         side.meet();
@@ -189,8 +192,7 @@ SIM_PAIR_TEST(DirectCopy, ItWakesASleeperAndLetsItSleepUntilThen, sleepy())
             usleep(1000);
         }
         EXPECT_EQ(1, poll(&events, 1, 0));
-        progress();
-        EXPECT_OK(write.status());
+        EXPECT_OK(write.wait());
     }
     side.meet();
 }

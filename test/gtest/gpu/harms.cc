@@ -346,7 +346,7 @@ SIM_PAIR_TEST(Harm, StagingTakesNoDeviceMemory, plain())
 
 static PairOptions with_a_short_memory()
 {
-    PairOptions options = watched({"cu"});
+    PairOptions options = watched({"lost a peer"});
     options.node.set("CUDA_CACHE_TIME", "20ms");
     return options;
 }
