@@ -111,9 +111,9 @@ uint64_t sim_checksum(const sim_qp_t *qp, sim_request_t *request)
 
 static uint16_t sim_route_number(uint32_t pd, uint32_t node)
 {
-    for (uint16_t i = 0; i < sim_fabric->routes_used; i++) {
+    for (uint32_t i = 0; i < sim_fabric->routes_used; i++) {
         if (sim_fabric->routes[i].pd == pd && sim_fabric->routes[i].node == node) {
-            return i;
+            return (uint16_t)i;
         }
     }
     return SIM_NO_AH;

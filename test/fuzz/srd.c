@@ -13,6 +13,7 @@ void fuzz_srd(uint8_t choice, const uint8_t *data, size_t size)
         uct_dgram_control_t control = {0};
         length                      = ucs_min(size, sizeof(control));
         memcpy(&control, data, length);
+        control.address.port = iface->super.locator; /* a silent host would take seconds */
         if (choice % 4) {
             control.address.version = UCT_DGRAM_VERSION;
             control.your_secret     = worker->uct.secret;

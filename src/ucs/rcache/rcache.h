@@ -26,7 +26,7 @@ typedef struct {
 
     /* The cache's own. */
     bool is_registered;
-    bool is_watched; /* by userfaultfd */
+    bool is_watched;  /* by userfaultfd */
     unsigned asked;   /* `access`, before `reg` added to it */
     unsigned holders; /* a bit for each */
     unsigned given_up;

@@ -135,7 +135,7 @@ UCS_NOINLINE unsigned uct_dgram_report(uct_dgram_iface_t *iface, int count)
     ucs_list_splice_tail(&finished, &iface->finished);
     ucs_list_splice_tail(&iface->delivered, &iface->arrived);
     iface->num_copied = 0;
-    iface->has_news = false;
+    iface->has_news   = false;
     uct_dgram_leave(iface);
     ucs_list_for_each(uct_ib_op_t, op, &finished, queue_link) {
         if (op->outcome != UCS_OK || !uct_ib_op_try_retire(&iface->super, op)) {
