@@ -15,6 +15,7 @@
 #define UCT_SHM_WINDOW      (8 * UCT_SHM_PIECE) /* in cells at once, to stay in the cache */
 #define UCT_SHM_MIN_SHARED  (32 * UCS_KIB)      /* half of it must outweigh a system call */
 #define UCT_SHM_MAX_COPY    (512 * UCS_KIB)     /* in one system call, and so behind a gate */
+#define UCT_SHM_MAX_COPIES  8                   /* in one progress call: other lanes wait */
 #define UCT_SHM_MAX_MISSES  7                   /* from then on, one transfer in 64 asks */
 #define UCT_SHM_ROW         4                   /* from then on, short ones share system calls */
 
@@ -257,7 +258,7 @@ static void uct_shm_transfers_copy(uct_shm_lane_t *lane, unsigned most, bool may
 typedef enum {
     UCT_SHM_PACE_POSTING,  /* outside progress: all that needs no wait */
     UCT_SHM_PACE_POLLING,  /* the same, until the peer has something to say */
-    UCT_SHM_PACE_HURRYING, /* all that is possible */
+    UCT_SHM_PACE_HURRYING, /* without waiting for the peer */
 } uct_shm_pace_t;
 
 /* While there is other work, a peer that is late may still join in. */
@@ -275,6 +276,7 @@ static bool uct_shm_transfers_work(uct_shm_lane_t *lane, uct_shm_pace_t pace)
 {
     uct_shm_queue_t *queue = &lane->queue;
     bool has_worked        = false;
+    unsigned copies        = 0;
 
     while (lane->failure == UCS_OK && queue->unfinished != NULL) {
         queue->is_overdue |= pace == UCT_SHM_PACE_HURRYING;
@@ -290,10 +292,13 @@ static bool uct_shm_transfers_work(uct_shm_lane_t *lane, uct_shm_pace_t pace)
         if (lane->failure == UCS_OK && queue->asked != queue->answered) {
             uct_shm_transfers_collect(lane);
         }
-        if (pace == UCT_SHM_PACE_POLLING && uct_shm_lane_has_unread(lane)) {
-            uct_shm_transfers_offer(lane);
+        if ((pace == UCT_SHM_PACE_POLLING && uct_shm_lane_has_unread(lane)) ||
+            (pace != UCT_SHM_PACE_POSTING && ++copies == UCT_SHM_MAX_COPIES)) {
             break;
         }
+    }
+    if (has_worked && lane->failure == UCS_OK) {
+        uct_shm_transfers_offer(lane);
     }
     return has_worked;
 }
