@@ -213,6 +213,10 @@ ucs_status_t ucp_request_query(void *handle, ucp_request_attr_t *attr)
     }
     if (attr->field_mask & UCP_REQUEST_ATTR_FIELD_MEM_TYPE) {
         attr->mem_type = UCS_MEMORY_TYPE_HOST;
+        if (status == UCS_INPROGRESS) {
+            UCP_WORKER_GUARD(request->worker);
+            attr->mem_type = ucp_data_memory_type(&request->data);
+        }
     }
     return UCS_OK;
 }

@@ -45,6 +45,7 @@ typedef struct ucp_data {
 typedef struct ucp_device_data {
     void (*move)(ucp_data_t *data, char *flat, size_t length, bool is_pack);
     void (*finish)(ucp_data_t *data);
+    ucs_memory_type_t type;
 } ucp_device_data_t;
 
 typedef struct ucp_device_param {
@@ -119,6 +120,11 @@ UCS_INLINE ucs_status_t ucp_data_init(ucp_data_t *data, const void *buffer, size
 UCS_INLINE bool ucp_data_is_flat(const ucp_data_t *data)
 {
     return data->kind <= UCP_DATA_STAGED;
+}
+
+UCS_INLINE ucs_memory_type_t ucp_data_memory_type(const ucp_data_t *data)
+{
+    return data->kind >= UCP_DATA_DEVICE ? data->device->type : UCS_MEMORY_TYPE_HOST;
 }
 
 UCS_INLINE size_t ucp_data_left(const ucp_data_t *data)

@@ -126,7 +126,8 @@ ucs_status_t ucp_gpu_adopt(ucp_data_t *data, ucp_worker_t *worker, const ucs_gpu
                             .queue = queue,
                             .entry = (const ucp_dt_iov_t *)data->buffer};
     if (memory != NULL) {
-        gpu->memory = *memory;
+        gpu->memory     = *memory;
+        gpu->super.type = (ucs_memory_type_t)memory->type;
     }
     data->kind   = memory != NULL ? UCP_DATA_DEVICE : UCP_DATA_DEVICE_IOV;
     data->device = &gpu->super;
@@ -141,7 +142,11 @@ static ucs_status_t ucp_gpu_adopt_buffer(ucp_data_t *data, const ucp_device_para
     const ucs_gpu_memory_t *memory  = &resolved->memory;
 
     if (data->kind == UCP_DATA_IOV) {
-        return ucp_gpu_adopt(data, resolved->worker, NULL);
+        ucs_status_t status = ucp_gpu_adopt(data, resolved->worker, NULL);
+        if (status == UCS_OK) {
+            data->device->type = (ucs_memory_type_t)memory->type;
+        }
+        return status;
     }
     if (is_send && memory->sharing == UCS_GPU_SHARING_HANDLE &&
         !ucs_range_contains(memory->base, memory->size, (uintptr_t)data->buffer, data->length)) {

@@ -84,7 +84,10 @@ PAIR_TEST(Device, ATruncatedOrCanceledReceiveWritesNothing, plain())
             EXPECT_OK(tag_send_sync(side.ep, buffer, 1).wait());
             continue;
         }
-        Op unwanted = tag_recv(side.node, buffer, 2);
+        Op unwanted             = tag_recv(side.node, buffer, 2);
+        ucp_request_attr_t attr = {UCP_REQUEST_ATTR_FIELD_MEM_TYPE};
+        EXPECT_OK(ucp_request_query(unwanted.request(), &attr));
+        EXPECT_EQ(UCS_MEMORY_TYPE_CUDA, attr.mem_type);
         ucp_request_cancel(side.node.worker, unwanted.request());
         EXPECT_EQ(UCS_ERR_CANCELED, unwanted.wait());
         EXPECT_EQ(UCS_ERR_MESSAGE_TRUNCATED,
