@@ -159,7 +159,7 @@ const char *uct_shm_cell_open(uct_shm_lane_t *lane, uct_shm_cell_record_t record
     if (cell.bank >= UCT_SHM_COMMON_BANKS &&
         (cell.bank != uct_shm_reserve_of(lane->rx.index) ||
          (iface->bank_terms[cell.bank] != UCT_SHM_BANK_TERM &&
-          !uct_shm_inbox_unseal(iface->view, UCT_SHM_BANK_OFFSET(cell.bank), UCT_SHM_BANK_SIZE)))) {
+          !uct_shm_inbox_unseal(iface->view, UCT_SHM_BANK_OFFSET(cell.bank + 1))))) {
         return NULL;
     }
     iface->bank_terms[cell.bank] = UCT_SHM_BANK_TERM;

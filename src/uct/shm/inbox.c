@@ -81,9 +81,12 @@ uct_shm_view_t *uct_shm_inbox_create(uct_shm_kind_t kind, uint64_t worker_id, uc
     return NULL;
 }
 
-bool uct_shm_inbox_unseal(const uct_shm_view_t *whole, size_t offset, size_t length)
+/* From the first bank or slot on, so that the process's count of mappings does not grow. */
+bool uct_shm_inbox_unseal(const uct_shm_view_t *whole, size_t end)
 {
-    return mprotect((char *)whole->base + offset, length, PROT_READ | PROT_WRITE) == 0;
+    size_t start = end > UCT_SHM_SLOT_OFFSET(0) ? UCT_SHM_SLOT_OFFSET(0) : 0;
+
+    return mprotect((char *)whole->base + start, end - start, PROT_READ | PROT_WRITE) == 0;
 }
 
 void *uct_shm_view_open(const uct_shm_name_t *name, uint64_t worker_id, size_t offset,
@@ -96,7 +99,7 @@ void *uct_shm_view_open(const uct_shm_name_t *name, uint64_t worker_id, size_t o
     bool is_whole        = view != NULL && view->length == UCT_SHM_INBOX_SIZE;
     if (!is_whole) {
         view = (uct_shm_view_t *)ucs_hash_find(&uct_shm_views, key + offset);
-    } else if (!uct_shm_inbox_unseal(view, offset, length)) {
+    } else if (!uct_shm_inbox_unseal(view, offset + length)) {
         uct_shm_views_unlock();
         return NULL;
     }

@@ -121,8 +121,8 @@ typedef struct {
  * NULL, with errno set, on failure. */
 uct_shm_view_t *uct_shm_inbox_create(uct_shm_kind_t kind, uint64_t worker_id, uct_shm_name_t *name);
 
-/* Makes a part of such a view accessible. Until then, mlockall gives it no memory. */
-bool uct_shm_inbox_unseal(const uct_shm_view_t *whole, size_t offset, size_t length);
+/* Makes its banks or slots accessible up to `end`. Until then, mlockall gives them no memory. */
+bool uct_shm_inbox_unseal(const uct_shm_view_t *whole, size_t end);
 
 /* Returns the address of a part of an inbox, or NULL with errno set. The head comes first. */
 void *uct_shm_view_open(const uct_shm_name_t *name, uint64_t worker_id, size_t offset,

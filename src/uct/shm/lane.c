@@ -188,7 +188,7 @@ static uct_shm_slot_t *uct_shm_slot_at(uct_shm_iface_t *iface, unsigned index)
             return NULL;
         }
         iface->readers = readers;
-        if (!uct_shm_inbox_unseal(iface->view, UCT_SHM_SLOT_OFFSET(0), count * UCT_SHM_SLOT_SIZE)) {
+        if (!uct_shm_inbox_unseal(iface->view, UCT_SHM_SLOT_OFFSET(count))) {
             return NULL;
         }
         memset(readers + iface->num_readers, 0, (count - iface->num_readers) * sizeof(void *));
