@@ -464,7 +464,9 @@ PAIR_TEST(SharingHarm, TheApplicationMayHaveOpenedTheSameHandle, with_a_warning(
     side.meet();
     Hurry hurry(false);
     side.node.destroy_worker();
-    Node{NodeOptions().set("TLS", "self")}; // the end of a context closes what is unused
+    {
+        Node passing(NodeOptions().set("TLS", "self")); // its end closes the unused mappings
+    }
     EXPECT_EQ(CU_OK, cuMemcpy(&byte, base, 1));
     EXPECT_EQ(CU_OK, cuIpcCloseMemHandle(base));
     side.meet();
