@@ -168,8 +168,11 @@ TEST(Records, KeepTheirOrderOverManyLaps)
 TEST(Records, ALongMessageEndsABatchUnlessCallsAreRare)
 {
     Pair pair;
-    const std::vector<Message> &arrived = pair.ends[1]->messages;
+    std::vector<Message> &arrived = pair.ends[1]->messages;
 
+    ASSERT_TRUE(pair.inject(0, 0, 0) && pair.inject(0, 0, 0)); // so that the rest take the ring
+    run_until([&] { return arrived.size() == 2; });
+    arrived.clear();
     for (int i = 0; i < 10; i++) {
         pair.ends[0]->send(1, Bytes(8 * KiB));
     }
