@@ -60,6 +60,12 @@ libucp_core_la_SOURCES += \
 	src/ucp/core/worker.c \
 	src/ucp/dt/data.c \
 	src/ucp/dt/data.h \
+	src/ucp/failover/failover.c \
+	src/ucp/failover/failover.h \
+	src/ucp/failover/inbox.c \
+	src/ucp/failover/outbox.c \
+	src/ucp/failover/switch.c \
+	src/ucp/failover/wire.h \
 	src/ucp/gpu/data.c \
 	src/ucp/gpu/device_api.c \
 	src/ucp/gpu/direct.c \

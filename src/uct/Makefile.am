@@ -3,7 +3,6 @@
 libuct_la_SOURCES += \
     src/uct/api/uct.h \
     src/uct/api/worker.h \
-    src/uct/api/burst.h \
     src/uct/base/objects.c \
     src/uct/base/transports.c \
     src/uct/base/worker.c \

@@ -33,6 +33,9 @@ BEGIN_C_DECLS
     X(time, gpu_cache_time, "CUDA_CACHE_TIME", "1s", \
       "How long an unused IPC mapping or GPUDirect registration is kept. Until it goes, it keeps " \
       "that memory on the GPU even if its owner has freed it.") \
+    X(flag, failover, "LANEWAY_FAILOVER", "n", \
+      "Give every endpoint the failover of UCP_ERR_HANDLING_MODE_FAILOVER: when a link is lost, " \
+      "its traffic moves to another.") \
     X(string, proto_info, "PROTO_INFO", "auto", \
       "Print the protocol and transport of each size range, once per class of peer, and why " \
       "faster transports were passed over. Anything but n and auto turns it on.") \

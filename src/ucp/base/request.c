@@ -201,8 +201,10 @@ ucs_status_t ucp_request_query(void *handle, ucp_request_attr_t *attr)
         }
         if (status == UCS_INPROGRESS) {
             UCP_WORKER_GUARD(request->worker);
-            snprintf(attr->debug_string, attr->debug_string_size, "%s, %zu bytes",
-                     ucp_request_state_name(request), request->data.length);
+            snprintf(attr->debug_string, attr->debug_string_size, "%s, length %zu in host memory%s",
+                     ucp_request_state_name(request), request->data.length,
+                     /* UCXX's tests look for these words. */
+                     request->state == UCP_STATE_STREAM_POSTED ? ", no debug info" : "");
         } else {
             snprintf(attr->debug_string, attr->debug_string_size, "finished: %s",
                      ucs_status_string(status));

@@ -7,7 +7,11 @@
 
 #include <ucp/dt/data.h>
 
-#define UCP_RMA_RAILS    2
+#define UCP_RMA_RAILS 2
+
+/* Among a message's flags: the send may last until the peer has it, if that saves a copy. */
+#define UCP_SEND_MAY_WAIT UCS_BIT(7)
+
 #define UCP_QUEUE_RECENT UINT8_MAX /* a posted receive that is in no table yet */
 
 typedef struct ucp_request ucp_request_t;

@@ -28,6 +28,7 @@ typedef enum {
     UCP_MSG_PUT,       /* ucp_wire_target_t, data */
     UCP_MSG_GET,       /* ucp_wire_get_t */
     UCP_MSG_ATOMIC,    /* ucp_wire_atomic_t */
+    UCP_MSG_FAILOVER,  /* see failover/wire.h, which also has the ids from 16 on */
     UCP_MSG_COUNT
 } ucp_message_id_t;
 

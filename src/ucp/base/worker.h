@@ -88,6 +88,9 @@ typedef struct ucp_worker {
     struct ucp_cm *cm;   /* made by the first listener or client */
     struct ucp_gpu *gpu; /* made by the first device buffer */
     uct_poller_t chores;
+    uct_poller_t alarm_clock;
+    ucs_list_t alarms;                       /* connections that wait for a time */
+    struct ucp_ended_streams *ended_streams; /* of failover */
     unsigned dumps_seen;
     int signal_fd;
     ucs_thread_mode_t thread_mode;

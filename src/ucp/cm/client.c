@@ -4,8 +4,12 @@
 #include <ucs/host/sys.h>
 
 #include <errno.h>
+#include <poll.h>
 #include <stdlib.h>
 #include <sys/epoll.h>
+
+#define UCP_CLIENT_WATCHED_TIME (120 * UCS_SEC)
+#define UCP_CLIENT_REDIAL_MSEC  300
 
 static void ucp_client_fail(ucp_handshake_t *client, ucs_status_t status, const char *why)
 {
@@ -23,6 +27,26 @@ static void ucp_client_fail(ucp_handshake_t *client, ucs_status_t status, const 
 static void ucp_client_on_end(ucp_cm_socket_t *socket, bool is_late)
 {
     ucp_cm_socket_close(socket);
+}
+
+void ucp_client_on_no_route(ucp_conn_t *conn)
+{
+    ucp_handshake_t *client  = conn->handshake;
+    const uct_iface_t *iface = ucp_cm_socket_iface(conn->worker);
+    ucp_cm_forward_t forward = {conn->worker->uct.id};
+
+    if (client == NULL || client->socket.fd < 0 || iface == NULL) {
+        return;
+    }
+    const ucp_address_body_t *address = conn->ep->address;
+    const ucp_address_entry_t *entry  = (const ucp_address_entry_t *)address->entries;
+    for (unsigned i = 0; i < address->num_entries; i++, entry = ucp_address_next(entry)) {
+        if (entry->wire_id == iface->transport->wire_id &&
+            ucs_socket_send_all(client->socket.fd, &forward, sizeof(forward))) {
+            ucp_handshake_become_lane(client, address->worker_id);
+            return;
+        }
+    }
 }
 
 static void ucp_client_on_address(ucp_cm_socket_t *socket, bool is_late)
@@ -88,12 +112,55 @@ static void ucp_client_refused(ucp_handshake_t *client, int error)
                     strerror(error));
 }
 
+static void ucp_client_on_connected(ucp_cm_socket_t *socket, bool is_late);
+
+/* Returns an errno. */
+static int ucp_client_dial(ucp_handshake_t *client)
+{
+    int fd = client->socket.fd;
+
+    client->dialed = ucs_time_now();
+    ucs_socket_set(fd, SOL_SOCKET, SO_KEEPALIVE, 1);
+    return (connect(fd, &client->remote.any, ucs_sockaddr_size(&client->remote)) == 0 ||
+            errno == EINPROGRESS) &&
+                   getsockname(fd, &client->local.any, &(socklen_t){sizeof(client->local)}) == 0 &&
+                   ucp_cm_socket_await(&client->socket, EPOLLOUT, UCP_CM_CONNECT_TIMEOUT,
+                                       ucp_client_on_connected)
+               ? 0
+               : errno;
+}
+
+/* Silence may be a busy server's full accept queue. Within a host it can be nothing else. */
+static bool ucp_client_may_wait(const ucp_handshake_t *client)
+{
+    const ucp_ep_t *ep = client->conn->ep;
+
+    return ucs_sockaddr_is_loopback(&client->remote) ||
+           client->dialed - client->began <
+               (ep->flags & UCP_EP_WATCHED
+                    ? UCP_CLIENT_WATCHED_TIME
+                    : ucs_max(ucp_worker_outage(ep->worker), UCP_CLIENT_WATCHED_TIME));
+}
+
 /* The server may take its time to answer, so only a dead host ends that wait. */
 static void ucp_client_on_connected(ucp_cm_socket_t *socket, bool is_late)
 {
     ucp_handshake_t *client = ucs_container_of(socket, ucp_handshake_t, socket);
     int error               = is_late ? ETIMEDOUT : ucs_socket_error(socket->fd);
+    bool was_away           = error == 0 && ucs_time_now() - client->dialed > UCP_CM_DIAL_TIME;
 
+    if (was_away || (error == ETIMEDOUT && ucp_client_may_wait(client))) {
+        /* This makes it a socket that has never been connected. The caller may leave again. */
+        error = connect(socket->fd, &(struct sockaddr){.sa_family = AF_UNSPEC},
+                        sizeof(struct sockaddr)) == 0
+                    ? (ucs_socket_error(socket->fd), ucp_client_dial(client))
+                    : errno;
+        if (error == 0 && poll(&(struct pollfd){socket->fd, POLLOUT, 0}, 1,
+                               was_away ? UCP_CLIENT_REDIAL_MSEC : 0) != 1) {
+            return;
+        }
+        error = error != 0 ? error : ucs_socket_error(socket->fd);
+    }
     if (error != 0) {
         ucp_client_refused(client, error);
     } else if (!ucs_socket_send_all(socket->fd, &client->hello, sizeof(client->hello)) ||
@@ -137,10 +204,6 @@ ucs_status_t ucp_cm_connect(ucp_worker_t *worker, const ucp_ep_params_t *params,
         ucs_socket_close(fd);
         return status;
     }
-    ucs_socket_set(fd, SOL_SOCKET, SO_KEEPALIVE, 1);
-    int error = connect(fd, &remote.any, ucs_sockaddr_size(&remote)) == 0 || errno == EINPROGRESS
-                    ? 0
-                    : errno;
     ucp_handshake_t *client = ucp_cm_socket_create(worker, sizeof(*client), fd);
     if (client == NULL) {
         return UCS_ERR_NO_MEMORY;
@@ -153,9 +216,9 @@ ucs_status_t ucp_cm_connect(ucp_worker_t *worker, const ucp_ep_params_t *params,
     if (status != UCS_OK) {
         return status;
     }
-    if (error != 0 || !ucp_cm_socket_await(&client->socket, EPOLLOUT, UCP_CM_CONNECT_TIMEOUT,
-                                           ucp_client_on_connected)) {
-        error = error != 0 ? error : errno;
+    client->began = ucs_time_now();
+    int error     = ucp_client_dial(client);
+    if (error != 0) {
         ucp_ep_configure(*ep_p, params); /* whether it has a handler decides how loud this is */
         ucp_client_refused(client, error);
     }

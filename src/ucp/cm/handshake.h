@@ -6,6 +6,10 @@
 
 #define UCP_CM_MAGIC 0x6d63574cu /* "LWcm" */
 
+/* Of one dial. A client that is away for longer dials again, since the server drops a silent one
+ * after a minute. */
+#define UCP_CM_DIAL_TIME (15 * UCS_SEC)
+
 typedef struct {
     uint32_t magic;
     uint16_t version;
@@ -21,6 +25,11 @@ typedef struct {
     int8_t status;
     uint16_t length;
 } UCP_WIRE ucp_cm_reply_t;
+
+/* The client's answer, if no route reaches that address: this socket is to be the lane. */
+typedef struct {
+    uint64_t worker_id;
+} UCP_WIRE ucp_cm_forward_t;
 
 typedef enum {
     UCP_CM_FOREVER,
@@ -64,6 +73,9 @@ typedef struct ucp_conn_request {
     ucs_sockaddr_t remote;
     ucp_cm_hello_t hello;
     ucp_cm_reply_t reply;
+    ucp_cm_forward_t forward;
+    ucs_time_t began; /* a client's first dial, and its last */
+    ucs_time_t dialed;
     size_t received;
     char *address;
     unsigned grace_rounds;
@@ -86,6 +98,15 @@ bool ucp_cm_socket_await(ucp_cm_socket_t *socket, uint32_t events, ucp_cm_timeou
 
 ucs_status_t ucp_cm_read_sockaddr(const ucs_sock_addr_t *given, ucs_sockaddr_t *address);
 void ucp_cm_write_sockaddr(const ucs_sockaddr_t *address, struct sockaddr_storage *storage);
+
+/* The iface that can make a lane of a socket, or NULL. */
+uct_iface_t *ucp_cm_socket_iface(const ucp_worker_t *worker);
+
+/* Makes the handshake's socket its connection's lane, or fails the connection. */
+void ucp_handshake_become_lane(ucp_handshake_t *handshake, uint64_t peer_id);
+
+/* For a server behind a forwarded port: of its addresses, the client can reach only that. */
+void ucp_client_on_no_route(ucp_conn_t *conn);
 
 /* Gives the handshake an endpoint with a connection. */
 ucs_status_t ucp_handshake_attach(ucp_handshake_t *handshake, ucp_worker_t *worker,

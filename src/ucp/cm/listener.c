@@ -48,6 +48,19 @@ static void ucp_server_on_hang_up(ucp_cm_socket_t *socket, bool is_late)
     }
 }
 
+static void ucp_server_on_answer(ucp_cm_socket_t *socket, bool is_late)
+{
+    ucp_handshake_t *request = ucs_container_of(socket, ucp_handshake_t, socket);
+    ucs_status_t status = ucs_socket_fill(socket->fd, &request->forward, sizeof(request->forward),
+                                          &request->received);
+
+    if (status == UCS_OK) {
+        ucp_handshake_become_lane(request, request->forward.worker_id);
+    } else if (status != UCS_INPROGRESS) {
+        ucp_server_on_hang_up(socket, false);
+    }
+}
+
 /* `worker` need not be the listener's. */
 ucs_status_t ucp_cm_accept(ucp_worker_t *worker, ucp_conn_request_h request, ucp_ep_t **ep_p)
 {
@@ -64,10 +77,11 @@ ucs_status_t ucp_cm_accept(ucp_worker_t *worker, ucp_conn_request_h request, ucp
         ucp_server_reject(request);
         return status;
     }
-    status = ucp_handshake_attach(request, worker, ep_p);
+    request->received = 0;
+    status            = ucp_handshake_attach(request, worker, ep_p);
     if (status == UCS_OK &&
         !(ucp_server_reply(request, UCS_OK, address, length) &&
-          ucp_cm_socket_await(&request->socket, EPOLLIN, UCP_CM_FOREVER, ucp_server_on_hang_up))) {
+          ucp_cm_socket_await(&request->socket, EPOLLIN, UCP_CM_FOREVER, ucp_server_on_answer))) {
         ucp_conn_abort(request->conn, UCS_ERR_CONNECTION_RESET);
     }
     free(address);

@@ -31,7 +31,7 @@ static void ucp_cm_socket_set_timeout(ucp_cm_socket_t *socket, ucp_cm_timeout_t 
 {
     static const ucs_time_t times[UCP_CM_TIMEOUTS] = {
         [UCP_CM_GRACE_PERIOD]    = 10 * UCS_MSEC,
-        [UCP_CM_CONNECT_TIMEOUT] = 30 * UCS_SEC,
+        [UCP_CM_CONNECT_TIMEOUT] = UCP_CM_DIAL_TIME,
         [UCP_CM_HELLO_TIMEOUT]   = 60 * UCS_SEC,
     };
 
@@ -170,16 +170,23 @@ bool ucp_cm_socket_await(ucp_cm_socket_t *socket, uint32_t events, ucp_cm_timeou
     return ucs_epoll_change(socket->cm->epoll_fd, socket->fd, &socket->events, events, socket);
 }
 
+static int ucp_cm_socket_detach(ucp_cm_socket_t *socket)
+{
+    int fd = socket->fd;
+
+    if (!socket->cm->worker->is_inherited) { /* the set is the parent's, too */
+        ucs_epoll_change(socket->cm->epoll_fd, fd, &socket->events, 0, socket);
+    }
+    socket->fd = -1;
+    ucs_list_del(&socket->link);
+    ucs_list_add_tail(&socket->cm->closed, &socket->link);
+    return fd;
+}
+
 void ucp_cm_socket_close(ucp_cm_socket_t *socket)
 {
     if (socket->fd >= 0) {
-        if (!socket->cm->worker->is_inherited) { /* the set is the parent's, too */
-            ucs_epoll_change(socket->cm->epoll_fd, socket->fd, &socket->events, 0, socket);
-        }
-        ucs_socket_close(socket->fd);
-        socket->fd = -1;
-        ucs_list_del(&socket->link);
-        ucs_list_add_tail(&socket->cm->closed, &socket->link);
+        ucs_socket_close(ucp_cm_socket_detach(socket));
     }
 }
 
@@ -251,6 +258,33 @@ ucs_status_t ucp_handshake_attach(ucp_handshake_t *handshake, ucp_worker_t *work
     return UCS_OK;
 }
 
+uct_iface_t *ucp_cm_socket_iface(const ucp_worker_t *worker)
+{
+    for (unsigned i = 0; i < worker->num_ifaces; i++) {
+        if (worker->ifaces[i]->transport->lane_adopt != NULL) {
+            return worker->ifaces[i];
+        }
+    }
+    return NULL;
+}
+
+void ucp_handshake_become_lane(ucp_handshake_t *handshake, uint64_t peer_id)
+{
+    ucp_cm_socket_t *socket = &handshake->socket;
+    ucp_conn_t *conn        = handshake->conn;
+    uct_iface_t *iface      = ucp_cm_socket_iface(conn->worker);
+    uct_lane_key_t key      = {peer_id, conn->ep->channel, 0, UCP_PATH_FORWARDED};
+    uct_lane_t *lane;
+    int fd = ucp_cm_socket_detach(socket);
+
+    if (iface == NULL || iface->transport->lane_adopt(iface, fd, &key, &lane) != UCS_OK) {
+        ucs_socket_close(fd);
+        ucp_conn_abort(conn, UCS_ERR_UNREACHABLE);
+        return;
+    }
+    ucp_conn_accept_lane(conn, lane);
+}
+
 static void ucp_cm_hang_up(ucp_conn_t *conn)
 {
     if (conn->handshake != NULL) {
@@ -278,6 +312,7 @@ ucs_status_t ucp_cm_query(const ucp_conn_t *conn, bool is_local, struct sockaddr
 const ucp_feature_t ucp_cm_feature = {
     .worker_cleanup = ucp_cm_destroy,
     .on             = {[UCP_EVENT_JOINED]    = ucp_cm_hang_up,
+                       [UCP_EVENT_NO_ROUTE]  = ucp_client_on_no_route,
                        [UCP_EVENT_TORN_DOWN] = ucp_cm_hang_up,
                        [UCP_EVENT_FREED]     = ucp_cm_forget},
 };

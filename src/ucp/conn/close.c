@@ -9,7 +9,7 @@ void ucp_conn_take_leave(ucp_conn_t *conn)
         return;
     }
     /* Only a lane that can lose what it has taken makes the peer wonder. */
-    if (conn->lane->iface->transport->flush != NULL && !(conn->notice_flags & UCP_NOTICE_LEAVING)) {
+    if (conn->flush != NULL && !(conn->notice_flags & UCP_NOTICE_LEAVING)) {
         conn->notice_flags |= UCP_NOTICE_LEAVING;
         conn->notice_due = true;
     }
@@ -23,9 +23,13 @@ void ucp_conn_take_leave(ucp_conn_t *conn)
 static bool ucp_conn_sign_off(ucp_conn_t *conn)
 {
     /* A server or client expects its error handler to tell it that the other has left. */
-    bool ends_alone = (conn->ep->channel & UCP_CHANNEL_CLIENT_SERVER) || conn->num_lanes == 0;
+    bool ends_alone =
+        (conn->ep->channel & UCP_CHANNEL_CLIENT_SERVER) || conn->state == UCP_CONN_IDLE;
 
-    if (!ucs_list_is_empty(&conn->waiting) || !ucp_conn_is_flushed(conn)) {
+    /* Once the peer has heard this, it may use the channel again. Its new lane can be told from a
+     * first one only by a connection that has heard the old end. */
+    if (!ucs_list_is_empty(&conn->waiting) || !ucp_conn_is_flushed(conn) ||
+        (conn->peer_serial == 0 && !ends_alone)) {
         return false;
     }
     if (!(conn->notice_flags & UCP_NOTICE_CLOSED)) {
@@ -59,6 +63,9 @@ static bool ucp_conn_wind_down(ucp_conn_t *conn)
     if (conn->status != UCS_OK || (conn->close_request == NULL && !is_over) ||
         !ucp_conn_flush_sends(conn, conn->order.sends.begun)) {
         return false;
+    }
+    if (is_over && conn->failover != NULL) {
+        ucp_conn_take_leave(conn); /* or the peer would look for another lane */
     }
     if (is_over) {
         ucp_conn_teardown(conn, UCS_ERR_NOT_CONNECTED);

@@ -5,6 +5,9 @@
 
 #include <stdlib.h>
 
+/* Alarms ring together, since each tick looks at them all. */
+#define UCP_ALARM_GRAIN UCS_BIT(25)
+
 const ucp_conn_t ucp_conn_unused;
 
 static const struct {
@@ -63,8 +66,9 @@ ucp_conn_t *ucp_conn_create(ucp_ep_t *ep)
     conn->granted =
         ucs_max(ucs_min(ep->worker->context->config.max_unexpected, UCP_FIRST_CREDIT), 1);
     ucs_list_t *lists[] = {
-        &conn->pending,  &conn->bulk,       &conn->held,         &conn->waiting,
-        &conn->canceled, &conn->needy_link, &conn->order.issued, &conn->order.dirty_link};
+        &conn->pending,   &conn->bulk,       &conn->held,         &conn->waiting,
+        &conn->canceled,  &conn->needy_link, &conn->order.issued, &conn->order.dirty_link,
+        &conn->alarm_link};
     for (size_t i = 0; i < ucs_array_size(lists); i++) {
         ucs_list_init(lists[i]);
     }
@@ -79,6 +83,7 @@ void ucp_conn_free(ucp_conn_t *conn)
     ucs_idtable_retire(&conn->worker->conn_ids, conn->id);
     ucs_list_del(&conn->order.dirty_link);
     ucs_list_del(&conn->needy_link);
+    ucs_list_del(&conn->alarm_link);
     if (conn->rails.lost != 0) {
         conn->worker->lost_links[conn->rails.lost - 1]--;
     }
@@ -104,7 +109,8 @@ ucs_status_t ucp_ep_open_slow(ucp_ep_t *ep)
     if (conn == NULL) {
         return UCS_ERR_NO_MEMORY;
     }
-    if (conn->state == UCP_CONN_IDLE && ep->address != NULL) {
+    if (conn->state == UCP_CONN_IDLE && ep->address != NULL &&
+        ucs_list_is_empty(&conn->alarm_link)) {
         ucp_conn_connect(conn);
         ucp_worker_rouse(ep->worker);
     } else if (conn->status != UCS_OK && !conn->order.has_lost_work && ep->on_error == NULL &&
@@ -130,12 +136,14 @@ void ucp_conn_configure(ucp_conn_t *conn)
 {
     for (unsigned i = 0; i < UCP_MAX_LANES; i++) {
         if (conn->lanes[i] != NULL) {
-            conn->lanes[i]->watched = (conn->notice_flags | conn->peer_flags) & UCP_NOTICE_WATCHED;
+            conn->lanes[i]->watched = ucp_conn_is_watched(conn) || conn->failover != NULL;
         }
     }
     if (conn->lane != NULL) {
         conn->path = ucp_path_describe(&conn->worker->context->config, conn->lane->iface,
                                        conn->lane, conn->ep->address);
+        /* What a lost lane had copied could not be sent again. */
+        conn->path.max_put_inject = conn->failover != NULL ? 0 : conn->path.max_put_inject;
     }
     ucp_conn_refresh(conn);
 }
@@ -189,6 +197,9 @@ ucs_status_t ucp_conn_send_notice(ucp_conn_t *conn)
         if (conn->state == UCP_CONN_CONNECTING) {
             conn->ep->flags |= UCP_EP_REACHED;
             ucp_conn_step(conn, UCP_CONN_OPEN);
+            if (ucp_conn_wants_proof(conn)) {
+                ucp_conn_note_sent(conn);
+            }
             ucp_conn_configure(conn);
             ucp_conn_warn_of_fallback(conn);
             ucp_conn_raise(conn, UCP_EVENT_OPENED);
@@ -209,8 +220,9 @@ static void ucp_conn_handle_notice(uct_lane_t *lane, const void *data, size_t le
         ucp_conn_reject_message(conn, "notice");
         return;
     }
-    if (notice->writes_done - conn->order.writes_acked >
-        conn->order.writes_sent - conn->order.writes_acked) {
+    if ((conn->peer_serial != 0 && conn->peer_serial != notice->serial) ||
+        notice->writes_done - conn->order.writes_acked >
+            conn->order.writes_sent - conn->order.writes_acked) {
         /* The peer is counting for another connection on this channel, so one of them has ended. */
         ucp_conn_abort(conn, UCS_ERR_CONNECTION_RESET);
         return;
@@ -236,6 +248,59 @@ static void ucp_conn_handle_notice(uct_lane_t *lane, const void *data, size_t le
     }
 }
 
+void ucp_conn_set_alarm(ucp_conn_t *conn, ucs_time_t when)
+{
+    conn->alarm_at = ucs_align_up(when, UCP_ALARM_GRAIN);
+    ucs_list_del(&conn->alarm_link);
+    ucs_list_add_tail(&conn->worker->alarms, &conn->alarm_link);
+    uct_poller_schedule(&conn->worker->alarm_clock, conn->alarm_at);
+    ucp_worker_rouse(conn->worker);
+}
+
+static unsigned ucp_alarm_tick(uct_poller_t *poller, ucs_time_t now)
+{
+    ucp_worker_t *worker = ucs_container_of(poller, ucp_worker_t, alarm_clock);
+    unsigned count       = 0;
+    ucs_list_t alarms;
+
+    ucs_list_init(&alarms);
+    ucs_list_splice_tail(&alarms, &worker->alarms);
+    while (!ucs_list_is_empty(&alarms)) {
+        ucp_conn_t *conn = ucs_list_first(&alarms, ucp_conn_t, alarm_link);
+        ucs_list_del_init(&conn->alarm_link);
+        if (conn->status == UCS_OK && conn->alarm_at > now) {
+            ucp_conn_set_alarm(conn, conn->alarm_at);
+        } else if (conn->status == UCS_OK) {
+            ucp_conn_raise(conn, UCP_EVENT_ALARM);
+            count++;
+        }
+    }
+    return count;
+}
+
+static ucs_status_t ucp_alarm_arm(uct_poller_t *poller, ucs_time_t *deadline)
+{
+    *deadline = ucs_min(*deadline, poller->next_tick);
+    return UCS_OK;
+}
+
+static void ucp_alarm_init(ucp_worker_t *worker)
+{
+    static const uct_poller_ops_t ops = {NULL, ucp_alarm_tick, ucp_alarm_arm};
+
+    ucs_list_init(&worker->alarms);
+    uct_poller_add(&worker->uct, &worker->alarm_clock, &ops);
+}
+
+static void ucp_conn_dial_again(ucp_conn_t *conn)
+{
+    if (conn->state == UCP_CONN_IDLE && conn->ep->address != NULL) {
+        ucp_conn_connect(conn);
+    }
+}
+
 const ucp_feature_t ucp_conn_feature = {
-    .messages = (const ucp_message_kind_t[]){{UCP_MSG_NOTICE, ucp_conn_handle_notice}, {0}},
+    .worker_init = ucp_alarm_init,
+    .on          = {[UCP_EVENT_ALARM] = ucp_conn_dial_again},
+    .messages    = (const ucp_message_kind_t[]){{UCP_MSG_NOTICE, ucp_conn_handle_notice}, {0}},
 };

@@ -51,6 +51,7 @@ struct ucp_conn {
     bool (*inject)(uct_lane_t *lane, uint8_t id, uint64_t header, const void *payload,
                    size_t length);
     ucs_status_t (*send)(uct_lane_t *lane, const uct_message_t *message, uct_completion_t *comp);
+    ucs_status_t (*flush)(uct_lane_t *lane, uct_completion_t *comp); /* may be NULL */
     uint64_t *counts; /* the worker's, for this lane's iface */
     ucp_worker_t *worker;
     ucp_ep_t *ep;
@@ -85,11 +86,13 @@ struct ucp_conn {
     ucp_dialing_t dialing;
     ucp_rails_t rails;
     unsigned num_copies; /* on a device, which closing the lanes does not end */
-    ucs_time_t teardown_at;
+    ucs_time_t alarm_at; /* also when a draining one is torn down */
+    ucs_list_t alarm_link;
     ucp_request_t *close_request;
 
     /* Of features, each NULL until it is needed. */
     struct ucp_stream *stream;
+    struct ucp_failover *failover;
     struct ucp_conn_request *handshake;
 };
 
@@ -113,9 +116,23 @@ UCS_INLINE uct_lane_t *ucp_conn_live_lane(const ucp_conn_t *conn, unsigned index
     return conn->failed & UCS_BIT(index) ? NULL : conn->lanes[index];
 }
 
+/* Whether either end handles peer failure. */
+UCS_INLINE bool ucp_conn_is_watched(const ucp_conn_t *conn)
+{
+    return (conn->notice_flags | conn->peer_flags) & UCP_NOTICE_WATCHED;
+}
+
+UCS_INLINE bool ucp_ep_wants_failover(const ucp_ep_t *ep)
+{
+    return ((ep->flags & UCP_EP_FAILOVER) || ep->worker->context->config.failover) &&
+           !(ep->flags & UCP_EP_PROBE);
+}
+
 UCS_INLINE bool ucp_lane_is_rail(const uct_lane_t *lane)
 {
-    return (lane->key.channel & UCP_CHANNEL_RAIL_MASK) != 0;
+    uint64_t rail = lane->key.channel & UCP_CHANNEL_RAIL_MASK;
+
+    return rail != 0 && rail != UCP_CHANNEL_SUCCESSOR;
 }
 
 /* NULL without memory. This opens no lane. */
@@ -152,6 +169,7 @@ void ucp_conn_dispatch(ucp_conn_t *conn);
 
 /* Has ucp_conn_attend run before the current, or else the next, progress call returns. */
 void ucp_conn_need_attention(ucp_conn_t *conn);
+void ucp_conn_set_alarm(ucp_conn_t *conn, ucs_time_t when);
 void ucp_conn_notify(ucp_conn_t *conn, uint8_t set_flags, uint8_t clear_flags);
 ucs_status_t ucp_conn_send_notice(ucp_conn_t *conn);
 /* Waits until the peer's puts are on the device. */
@@ -222,8 +240,11 @@ void ucp_conn_remove_lane(ucp_conn_t *conn, const uct_lane_t *lane);
 void ucp_conn_retire_lane(ucp_conn_t *conn, uct_lane_t *lane);
 void ucp_lane_discard(uct_lane_t *lane);
 /* The channel of a further lane, and the working connection that such a lane is for, or NULL. */
-uint64_t ucp_conn_channel(const ucp_conn_t *conn, uint64_t rail, uint16_t peer_serial);
+uint64_t ucp_conn_channel(const ucp_conn_t *conn, uint64_t rail);
 ucp_conn_t *ucp_conn_find(const ucp_worker_t *worker, const uct_lane_key_t *key);
+/* That of the lane's endpoint; and whether a connection's opener knew our serial. */
+uint64_t ucp_channel_base(uint64_t channel);
+bool ucp_channel_names_us(const ucp_worker_t *worker, const uct_lane_key_t *key);
 
 /* teardown.c */
 void ucp_conn_reject_message(ucp_conn_t *conn, const char *what) UCS_COLD;

@@ -6,22 +6,38 @@
 
 #define UCP_TRIED_TEXT 1024
 
+#define UCP_DIAL_PAUSE          (250 * UCS_MSEC)
+#define UCP_DIAL_WARN_AFTER     (10 * UCS_SEC)
+#define UCP_DIAL_WATCHED_TIME   (120 * UCS_SEC)
+#define UCP_DIAL_REFUSED_ROUNDS 3
+
 static bool ucp_transport_is_rdma(const uct_transport_t *transport)
 {
     return transport->is_network && transport->get != NULL;
 }
 
-static void ucp_conn_set_main(ucp_conn_t *conn, uct_lane_t *lane)
+void ucp_conn_use_lane(ucp_conn_t *conn, uct_lane_t *lane)
 {
     const uct_transport_t *transport = lane->iface->transport;
 
     conn->lane   = lane;
-    conn->send   = transport->send;
-    conn->inject = transport->inject;
     conn->counts = conn->worker->counts[lane->iface->index];
-    ucp_conn_step(conn, UCP_CONN_CONNECTING);
+    if (conn->failover == NULL) {
+        conn->send   = transport->send;
+        conn->inject = transport->inject;
+        conn->flush  = transport->flush;
+    }
     ucp_conn_configure(conn);
-    ucp_conn_send_notice(conn);
+}
+
+static void ucp_conn_set_main(ucp_conn_t *conn, uct_lane_t *lane)
+{
+    ucp_conn_use_lane(conn, lane);
+    ucp_conn_step(conn, UCP_CONN_CONNECTING);
+    ucp_conn_raise(conn, UCP_EVENT_ROUTED);
+    if (conn->status == UCS_OK) {
+        ucp_conn_send_notice(conn);
+    }
     if (!ucs_list_is_empty(&conn->pending) || !ucs_list_is_empty(&conn->bulk) ||
         conn->is_observed) {
         ucp_conn_need_attention(conn);
@@ -88,51 +104,114 @@ static void ucp_conn_give_up(ucp_conn_t *conn)
     ucp_conn_abort(conn, UCS_ERR_UNREACHABLE);
 }
 
-/* The first round moves on from a silent route quickly; the second gives each its full time. */
+ucs_time_t ucp_worker_outage(const ucp_worker_t *worker)
+{
+    ucs_time_t outage = 0;
+
+    for (unsigned i = 0; i < worker->num_ifaces; i++) {
+        outage = ucs_max(outage, worker->ifaces[i]->outage);
+    }
+    return outage;
+}
+
+/* Silence may be an outage, or a peer so busy that its accept queue is full. A refusal is a peer
+ * that has gone, unless the route led elsewhere. */
+static bool ucp_conn_may_dial_on(const ucp_conn_t *conn, ucs_time_t now)
+{
+    const ucp_dialing_t *dialing = &conn->dialing;
+    ucs_time_t outage            = ucp_worker_outage(conn->worker);
+    bool was_silent              = now - dialing->round_began >= UCP_LINK_PATIENCE;
+
+    if (dialing->is_patient || (conn->ep->flags & UCP_EP_PROBE)) {
+        return false;
+    }
+    if (outage == 0) {
+        return dialing->rounds == 1;
+    }
+    if (dialing->was_refused) {
+        return was_silent && dialing->rounds < UCP_DIAL_REFUSED_ROUNDS;
+    }
+    if ((conn->ep->flags & UCP_EP_WATCHED) && !ucp_ep_wants_failover(conn->ep) && !was_silent) {
+        return false;
+    }
+    return dialing->rank != 0 &&
+           dialing->round_began - dialing->since <
+               (conn->ep->flags & UCP_EP_WATCHED ? ucs_min(outage, UCP_DIAL_WATCHED_TIME) : outage);
+}
+
+/* Returns whether the next round begins at once. */
+static bool ucp_conn_end_round(ucp_conn_t *conn)
+{
+    ucp_dialing_t *dialing = &conn->dialing;
+    ucs_time_t now         = ucs_time_now();
+
+    ucp_conn_raise(conn, UCP_EVENT_NO_ROUTE);
+    if (conn->state != UCP_CONN_IDLE) {
+        return false;
+    }
+    dialing->rounds += dialing->rounds < UINT8_MAX;
+    if (!ucp_conn_may_dial_on(conn, now)) {
+        ucp_conn_give_up(conn);
+        return false;
+    }
+    if (now - dialing->since >= UCP_DIAL_WARN_AFTER && !(conn->ep->flags & UCP_EP_WATCHED)) {
+        ucs_warn_once("a peer cannot be reached, and is waited for; tried %s",
+                      dialing->tried != NULL ? dialing->tried : "every transport");
+    }
+    free(dialing->tried);
+    *dialing = (ucp_dialing_t){.since = dialing->since, .rounds = dialing->rounds};
+    if (dialing->rounds > 1) {
+        ucp_conn_set_alarm(conn, now + UCP_DIAL_PAUSE);
+    }
+    return dialing->rounds == 1;
+}
+
+/* An only route gets its full time. Several take turns, and a silent one is soon left; where only
+ * the devices know how long to wait, each gets its full time in the second round. */
 void ucp_conn_connect(ucp_conn_t *conn)
 {
     const ucp_ep_t *ep     = conn->ep;
     ucp_dialing_t *dialing = &conn->dialing;
-    ucp_route_t route      = {.rank = dialing->rank};
 
     if (ep->peer_id == conn->worker->uct.id &&
         (ep->channel & (UCP_CHANNEL_TWIN | UCP_CHANNEL_CLIENT_SERVER))) {
         ucp_conn_connect_twin(conn);
         return;
     }
-    for (;;) {
-        if (ucp_route_next(conn->worker, ep->address, &route)) {
+    do {
+        ucp_route_t route = {.rank = dialing->rank};
+        if (dialing->rank == 0) {
+            dialing->round_began = ucs_time_now();
+            dialing->since       = dialing->rounds == 0 ? dialing->round_began : dialing->since;
+        }
+        while (ucp_route_next(conn->worker, ep->address, &route)) {
             ucp_route_t other = route;
-            uct_lane_t *lane  = ucp_conn_open_lane(conn, &route, ep->channel);
-            if (lane == NULL) {
-                continue;
+            bool has_failover = route.iface->transport->is_network && ucp_ep_wants_failover(ep);
+            uct_lane_t *lane  = ucp_conn_open_lane(
+                 conn, &route, ep->channel | (has_failover ? UCP_CHANNEL_FAILOVER : 0));
+            if (lane != NULL) {
+                bool is_only = dialing->rank == 0 && conn->handshake == NULL &&
+                               !ucp_route_next(conn->worker, ep->address, &other);
+                dialing->is_patient = (is_only && !has_failover) ||
+                                      (dialing->rounds > 0 && ucp_worker_outage(conn->worker) == 0);
+                dialing->rank   = route.rank;
+                lane->impatient = !dialing->is_patient;
+                ucp_conn_set_main(conn, lane);
+                return;
             }
-            lane->impatient =
-                !dialing->is_patient && (dialing->rank != 0 || conn->handshake != NULL ||
-                                         ucp_route_next(conn->worker, ep->address, &other));
-            dialing->is_patient = !lane->impatient;
-            dialing->rank       = route.rank;
-            ucp_conn_set_main(conn, lane);
-            return;
         }
-        ucp_conn_raise(conn, UCP_EVENT_NO_ROUTE);
-        if (conn->state != UCP_CONN_IDLE) {
-            return;
-        }
-        if (dialing->is_patient) {
-            break;
-        }
-        free(dialing->tried);
-        *dialing   = (ucp_dialing_t){.is_patient = true};
-        route.rank = 0;
-    }
-    ucp_conn_give_up(conn);
+    } while (ucp_conn_end_round(conn));
+}
+
+bool ucp_conn_has_other_peer(const ucp_conn_t *conn, const uct_lane_t *lane)
+{
+    return conn->status != UCS_OK || conn->peer_serial != 0;
 }
 
 /* Whether the peer has made a new endpoint on a channel whose old one we still have. */
 static bool ucp_conn_is_superseded(const ucp_conn_t *conn, const uct_lane_t *lane)
 {
-    if (conn->status != UCS_OK) {
+    if (ucp_conn_has_other_peer(conn, lane)) {
         return true;
     }
     for (unsigned i = 0; i < UCP_MAX_LANES; i++) {
@@ -161,17 +240,14 @@ void ucp_conn_accept_lane(ucp_conn_t *conn, uct_lane_t *lane)
     }
 }
 
-void ucp_lane_on_accepted(uct_lane_t *lane)
+void ucp_lane_accept_main(uct_lane_t *lane,
+                          bool (*is_superseded)(const ucp_conn_t *, const uct_lane_t *))
 {
     ucp_worker_t *worker = ucp_worker_of(lane->iface->worker);
-    uint64_t channel     = lane->key.channel;
+    uint64_t channel     = ucp_channel_base(lane->key.channel);
+    ucp_ep_t *ep         = ucp_ep_find(worker, lane->key.worker_id, channel);
 
-    if (ucp_lane_is_rail(lane)) {
-        ucp_rails_accept(worker, lane);
-        return;
-    }
-    ucp_ep_t *ep = ucp_ep_find(worker, lane->key.worker_id, channel);
-    if (ep != NULL && ucp_ep_is_used(ep) && ucp_conn_is_superseded(ep->conn, lane)) {
+    if (ep != NULL && ucp_ep_is_used(ep) && is_superseded(ep->conn, lane)) {
         ep->flags |= UCP_EP_UNPAIRED;
         ep = NULL;
     }
@@ -187,6 +263,15 @@ void ucp_lane_on_accepted(uct_lane_t *lane)
         return;
     }
     ucp_conn_accept_lane(ep->conn, lane);
+}
+
+void ucp_lane_on_accepted(uct_lane_t *lane)
+{
+    if (ucp_lane_is_rail(lane)) {
+        ucp_rails_accept(ucp_worker_of(lane->iface->worker), lane);
+    } else {
+        ucp_lane_accept_main(lane, ucp_conn_is_superseded);
+    }
 }
 
 /* What is malformed gets no place, and is refused when it arrives as a message. */
@@ -226,6 +311,7 @@ static void ucp_conn_reroute(ucp_conn_t *conn, ucs_status_t status)
 
     ucp_conn_note_try(conn, lane->iface, lane->resource,
                       lane->trouble[0] != '\0' ? lane->trouble : ucs_status_string(status));
+    conn->dialing.was_refused |= lane->is_refused;
     conn->lane = NULL;
     ucp_conn_remove_lane(conn, lane);
     ucp_lane_discard(lane);
@@ -255,8 +341,9 @@ void ucp_lane_on_failed(uct_lane_t *lane, ucs_status_t status)
         return;
     }
     if (lane->trouble[0] != '\0') {
-        ucs_log(status == UCS_ERR_CONNECTION_RESET || lane->watched ? UCS_LOG_LEVEL_DIAG
-                                                                    : UCS_LOG_LEVEL_ERROR,
+        ucs_log(status == UCS_ERR_CONNECTION_RESET || ucp_conn_is_watched(conn)
+                    ? UCS_LOG_LEVEL_DIAG
+                    : UCS_LOG_LEVEL_ERROR,
                 "lost a peer over %s/%s: %s", lane->resource->transport, lane->resource->device,
                 lane->trouble);
     }

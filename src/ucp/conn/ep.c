@@ -124,11 +124,13 @@ void ucp_eps_cleanup(ucp_worker_t *worker)
 
 ucs_status_t ucp_ep_set_address(ucp_ep_t *ep, const ucp_address_body_t *body, size_t length)
 {
-    ep->address = malloc(length);
-    if (ep->address == NULL) {
+    void *copy = malloc(length);
+
+    if (copy == NULL) {
         return UCS_ERR_NO_MEMORY;
     }
-    memcpy(ep->address, body, length);
+    free(ep->address);
+    ep->address = memcpy(copy, body, length);
     ep->peer_id = body->worker_id;
     return UCS_OK;
 }

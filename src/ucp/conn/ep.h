@@ -13,8 +13,15 @@
 #define UCP_CHANNEL_CLIENT_SERVER UCS_BIT(63)
 #define UCP_CHANNEL_RAIL_SHIFT    60
 #define UCP_CHANNEL_RAIL_MASK     ((uint64_t)7 << UCP_CHANNEL_RAIL_SHIFT)
+#define UCP_CHANNEL_SUCCESSOR     UCP_CHANNEL_RAIL_MASK /* no rail: it replaces a main lane */
 #define UCP_CHANNEL_ERA_SHIFT     54
 #define UCP_CHANNEL_ERA_MASK      ((uint64_t)63 << UCP_CHANNEL_ERA_SHIFT)
+
+/* In place of a first lane's era: its opener wants failover. */
+#define UCP_CHANNEL_FAILOVER UCS_BIT(UCP_CHANNEL_ERA_SHIFT)
+
+/* The path of a lane that was a handshake's socket. */
+#define UCP_PATH_FORWARDED UINT8_MAX
 
 /* Both ends are in one worker. They differ in the lowest bit, as do its own client and server. */
 #define UCP_CHANNEL_TWIN UCS_BIT(31)
@@ -35,7 +42,8 @@ enum {
     UCP_EP_REACHED  = UCS_BIT(6), /* its connection has been open */
     UCP_EP_DEPARTED = UCS_BIT(7), /* lent, and all that is left of a peer that has gone */
     UCP_EP_UNREAD   = UCS_BIT(8), /* it holds stream data */
-    UCP_EP_PROBE    = UCS_BIT(9)  /* only finds out whether a former peer lives */
+    UCP_EP_FAILOVER = UCS_BIT(9),
+    UCP_EP_PROBE    = UCS_BIT(10) /* only finds out whether a former peer lives */
 };
 
 typedef struct ucp_ep {

@@ -8,7 +8,6 @@
 typedef struct ucp_message_kind {
     uint8_t id;
     uct_handler_t handle;
-    uct_burst_handler_t handle_burst; /* optional */
     /* Optional: where the payload behind a header of this length may land, or NULL. It sets
      * lane->landing to the completion that its arrival is. */
     void *(*place)(uct_lane_t *lane, const void *header, size_t length);
@@ -18,8 +17,11 @@ typedef struct ucp_message_kind {
 typedef enum {
     UCP_EVENT_OWNED,     /* the caller has taken its endpoint */
     UCP_EVENT_JOINED,    /* its main lane is one that the peer opened */
+    UCP_EVENT_ROUTED,    /* it has a main lane, on which nothing has left yet */
+    UCP_EVENT_ALARM,     /* the time given to ucp_conn_set_alarm has come */
     UCP_EVENT_NO_ROUTE,  /* it fails, unless a feature gives it a lane */
     UCP_EVENT_OPENED,    /* the main lane has taken a message */
+    UCP_EVENT_ATTENDED,  /* only if conn->failover: before it sends what is queued */
     UCP_EVENT_RENEWED,   /* both ends have let go of lanes: see rails.h */
     UCP_EVENT_CLOSED,    /* by the caller */
     UCP_EVENT_TORN_DOWN, /* requests that are not parked have ended */

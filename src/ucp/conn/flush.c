@@ -6,7 +6,8 @@ static void ucp_rounds_end(ucp_conn_t *conn, ucp_rounds_t *rounds, ucs_status_t 
         conn->order.write_status = status;
     } else if (status != UCS_OK) {
         rounds->asked = rounds->done;
-        if (status != UCS_ERR_NO_RESOURCE) {
+        if (status != UCS_ERR_NO_RESOURCE &&
+            (conn->failover == NULL || rounds == &conn->order.puts)) {
             ucp_conn_fail(conn, status);
         }
     }
@@ -44,13 +45,12 @@ static bool ucp_rounds_reach(ucp_conn_t *conn, ucp_rounds_t *rounds, uint32_t ro
     bool is_puts = rounds == &conn->order.puts;
 
     if (!ucp_rounds_are_past(rounds, round) && rounds->comp.count == 0 && ucp_conn_can_send(conn)) {
-        const uct_transport_t *transport = conn->lane->iface->transport;
-        rounds->asked                    = rounds->begun;
+        rounds->asked = rounds->begun;
         rounds->comp =
             (uct_completion_t){is_puts ? ucp_flush_on_puts : ucp_flush_on_sends, 1, UCS_OK};
-        conn->inject_limit = 0;
-        ucs_status_t status =
-            (is_puts ? transport->settle : transport->flush)(conn->lane, &rounds->comp);
+        conn->inject_limit  = 0;
+        ucs_status_t status = (is_puts ? conn->lane->iface->transport->settle
+                                       : conn->flush)(conn->lane, &rounds->comp);
         if (status != UCS_INPROGRESS) {
             rounds->comp.count = 0;
             ucp_rounds_end(conn, rounds, status);
@@ -78,8 +78,8 @@ bool ucp_conn_needs_no_record(ucp_conn_t *conn)
     order->may_be_overtaken &= !ucs_list_is_empty(&order->issued) ||
                                order->puts.done != order->puts.begun ||
                                (order->writes_may_lag && order->writes_acked != order->writes_sent);
-    return !order->may_be_overtaken && (order->sends.begun != order->sends.asked ||
-                                        conn->lane->iface->transport->flush == NULL);
+    return !order->may_be_overtaken &&
+           (order->sends.begun != order->sends.asked || conn->flush == NULL);
 }
 
 void ucp_conn_try_clean(ucp_conn_t *conn)

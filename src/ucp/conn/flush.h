@@ -46,7 +46,7 @@ UCS_INLINE void ucp_conn_note_overtakable(ucp_conn_t *conn)
 /* A message has gone that nothing will acknowledge, so the next flush must ask the lane. */
 UCS_INLINE void ucp_conn_note_sent(ucp_conn_t *conn)
 {
-    if (ucp_conn_can_send(conn) && conn->lane->iface->transport->flush != NULL) {
+    if (ucp_conn_can_send(conn) && conn->flush != NULL) {
         ucp_rounds_note(&conn->order.sends);
         ucp_conn_mark_dirty(conn);
     }
@@ -71,10 +71,14 @@ UCS_INLINE bool ucp_conn_is_flushed(const ucp_conn_t *conn)
 }
 
 /* Clients, and callers that handle failure, flush a new endpoint to learn whether it connects. */
+UCS_INLINE bool ucp_conn_wants_proof(const ucp_conn_t *conn)
+{
+    return (conn->ep->channel & UCP_CHANNEL_CLIENT_SERVER) || (conn->ep->flags & UCP_EP_WATCHED);
+}
+
 UCS_INLINE bool ucp_conn_is_confirmed(const ucp_conn_t *conn)
 {
-    return (conn->ep->flags & UCP_EP_REACHED) ||
-           !((conn->ep->channel & UCP_CHANNEL_CLIENT_SERVER) || (conn->ep->flags & UCP_EP_WATCHED));
+    return (conn->ep->flags & UCP_EP_REACHED) || !ucp_conn_wants_proof(conn);
 }
 
 /* Whether it has failed, and holds no buffer of the caller's. */

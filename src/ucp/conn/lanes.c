@@ -60,30 +60,46 @@ static unsigned ucp_serial_shift(uint64_t worker_id, uint64_t other_id)
     return UCP_CHANNEL_SERIAL_SHIFT + (worker_id > other_id ? UCP_CHANNEL_SERIAL_BITS : 0);
 }
 
-uint64_t ucp_conn_channel(const ucp_conn_t *conn, uint64_t rail, uint16_t peer_serial)
+uint64_t ucp_conn_channel(const ucp_conn_t *conn, uint64_t rail)
 {
     const ucp_ep_t *ep = conn->ep;
     uint64_t id        = conn->worker->uct.id;
     uint64_t serials   = (uint64_t)conn->serial << ucp_serial_shift(id, ep->peer_id) |
-                       (uint64_t)(peer_serial & UCP_CHANNEL_SERIAL_MAX)
+                       (uint64_t)(conn->peer_serial & UCP_CHANNEL_SERIAL_MAX)
                            << ucp_serial_shift(ep->peer_id, id);
 
     return ep->channel | rail << UCP_CHANNEL_RAIL_SHIFT |
            (ep->channel & UCP_CHANNEL_CLIENT_SERVER ? 0 : serials);
 }
 
+uint64_t ucp_channel_base(uint64_t channel)
+{
+    return channel & UCP_CHANNEL_CLIENT_SERVER
+               ? channel & ~(UCP_CHANNEL_RAIL_MASK | UCP_CHANNEL_ERA_MASK)
+               : (uint32_t)channel;
+}
+
+static uint16_t ucp_channel_serial(uint64_t channel, uint64_t worker_id, uint64_t other_id)
+{
+    return channel >> ucp_serial_shift(worker_id, other_id) & UCP_CHANNEL_SERIAL_MAX;
+}
+
+bool ucp_channel_names_us(const ucp_worker_t *worker, const uct_lane_key_t *key)
+{
+    return (key->channel & UCP_CHANNEL_CLIENT_SERVER) ||
+           ucp_channel_serial(key->channel, worker->uct.id, key->worker_id) != 0;
+}
+
 ucp_conn_t *ucp_conn_find(const ucp_worker_t *worker, const uct_lane_key_t *key)
 {
-    uint64_t channel = key->channel & ~(UCP_CHANNEL_RAIL_MASK | UCP_CHANNEL_ERA_MASK);
-    bool is_unique   = channel & UCP_CHANNEL_CLIENT_SERVER;
-    uint64_t ours =
-        channel >> ucp_serial_shift(worker->uct.id, key->worker_id) & UCP_CHANNEL_SERIAL_MAX;
+    uint16_t ours      = ucp_channel_serial(key->channel, worker->uct.id, key->worker_id);
+    uint16_t theirs    = ucp_channel_serial(key->channel, key->worker_id, worker->uct.id);
+    const ucp_ep_t *ep = NULL;
 
-    channel = is_unique ? channel : (uint32_t)channel;
-    for (const ucp_ep_t *ep = NULL;
-         (ep = ucp_ep_next(worker, key->worker_id, channel, ep)) != NULL;) {
+    while ((ep = ucp_ep_next(worker, key->worker_id, ucp_channel_base(key->channel), ep)) != NULL) {
         if (ucp_ep_is_used(ep) && ep->conn->status == UCS_OK &&
-            (is_unique || ours == ep->conn->serial)) {
+            ((key->channel & UCP_CHANNEL_CLIENT_SERVER) ||
+             (ours != 0 ? ours == ep->conn->serial : theirs == ep->conn->peer_serial))) {
             return ep->conn;
         }
     }

@@ -87,7 +87,7 @@ static void ucp_peer_judge(ucp_ep_t *probe)
     if (peer == NULL || peer->endpoints > 0) {
         return;
     }
-    if (probe->flags & UCP_EP_REACHED) {
+    if ((probe->flags & UCP_EP_REACHED) && probe->conn->status != UCS_ERR_UNREACHABLE) {
         ucp_peer_keep_address(peer, probe);
         former->limit += 2;
     } else {

@@ -20,8 +20,8 @@ static bool ucp_conn_shares_device(const ucp_conn_t *conn, const ucp_route_t *ro
 {
     for (unsigned i = 0; i < UCP_MAX_LANES; i++) {
         const uct_lane_t *lane = ucp_conn_live_lane(conn, i);
-        if (lane != NULL && lane->iface->transport == route->iface->transport &&
-            lane->key.path == route->path &&
+        if (lane != NULL && (lane == conn->lane || ucp_lane_is_rail(lane)) &&
+            lane->iface->transport == route->iface->transport && lane->key.path == route->path &&
             (lane->iface->domain->resources == route->iface->domain->resources ||
              strcmp(lane->resource->device, route->iface->domain->resources->device) == 0 ||
              lane->key.iface_index == route->peer.iface_index)) {
@@ -44,9 +44,13 @@ void ucp_rails_open(ucp_conn_t *conn)
         (conn->rails.retry_at != 0 && ucs_time_now() < conn->rails.retry_at)) {
         return;
     }
+    unsigned count = 1;
+    for (unsigned i = 0; i < UCP_MAX_LANES; i++) {
+        count += conn->lanes[i] != NULL && ucp_lane_is_rail(conn->lanes[i]);
+    }
     conn->rails.are_open = true;
-    while (conn->ep->address != NULL && conn->num_lanes < wanted &&
-           ucp_route_next(conn->worker, conn->ep->address, &route)) {
+    while (conn->ep->address != NULL && conn->lane->key.path != UCP_PATH_FORWARDED &&
+           count < wanted && ucp_route_next(conn->worker, conn->ep->address, &route)) {
         if (route.iface->transport != main->transport) {
             continue;
         }
@@ -54,12 +58,11 @@ void ucp_rails_open(ucp_conn_t *conn)
         if (route.distance - nearest < UCT_DISTANCE_STEP &&
             route.iface->bandwidth >= UCP_RAILS_MIN_SPEED * main->bandwidth &&
             !ucp_conn_shares_device(conn, &route)) {
-            uct_lane_t *lane =
-                ucp_conn_open_lane(conn, &route,
-                                   ucp_conn_channel(conn, conn->num_lanes, conn->peer_serial) |
-                                       ucp_rails_era_bits(conn));
+            uct_lane_t *lane = ucp_conn_open_lane(
+                conn, &route, ucp_conn_channel(conn, count) | ucp_rails_era_bits(conn));
             if (lane != NULL) {
                 lane->patience = UCP_LINK_PATIENCE;
+                count++;
             }
         }
     }
@@ -138,7 +141,7 @@ void ucp_rails_progress(ucp_conn_t *conn)
         (int16_t)(rails->peer_era - rails->era) > 0) {
         ucp_rails_renew(conn, rails->peer_era);
     }
-    if (rails->told_era != rails->era && conn->retired == 0) {
+    if (rails->told_era != rails->era && conn->retired == 0 && !rails->keeps_old_lane) {
         rails->told_era  = rails->era;
         conn->notice_due = true;
     }
@@ -158,7 +161,7 @@ bool ucp_rails_may_repeat(ucp_request_t *request)
     if (request->era != conn->rails.era) {
         return conn->rails.repeated_era == conn->rails.era;
     }
-    if (conn->num_lanes > 1) {
+    if (conn->num_lanes > 1 || conn->failover != NULL) {
         ucp_rails_start_era(conn);
     } else {
         ucp_conn_fail(conn, request->comp.status);

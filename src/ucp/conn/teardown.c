@@ -16,8 +16,8 @@ void ucp_conn_fail(ucp_conn_t *conn, ucs_status_t status)
     if (conn->state < UCP_CONN_DRAINING) {
         conn->order.has_lost_work |=
             !ucp_conn_is_confirmed(conn) && !(conn->ep->flags & UCP_EP_CLOSED);
-        conn->status      = status;
-        conn->teardown_at = ucs_time_now() + UCP_DRAIN_TIME;
+        conn->status   = status;
+        conn->alarm_at = ucs_time_now() + UCP_DRAIN_TIME;
         ucp_conn_set_dirty(conn, true); /* keeps one-sided operations off their fast path */
         ucp_conn_step(conn, UCP_CONN_DRAINING);
     }
@@ -141,8 +141,7 @@ static void ucp_conn_report_failure(ucp_conn_t *conn, bool had_lost_work)
 
     if ((ep->flags & UCP_EP_OWNED) && ep->on_error != NULL) {
         ep->on_error(ep->user_data, ep, conn->status);
-    } else if (conn->order.has_lost_work && !had_lost_work &&
-               !((conn->notice_flags | conn->peer_flags) & UCP_NOTICE_WATCHED)) {
+    } else if (conn->order.has_lost_work && !had_lost_work && !ucp_conn_is_watched(conn)) {
         ucs_error("a peer went away with operations unfinished (%s): see why it ended",
                   ucs_status_string(conn->status));
     }
@@ -173,6 +172,9 @@ static void ucp_conn_bury(ucp_conn_t *conn)
 unsigned ucp_conn_attend(ucp_conn_t *conn, bool is_quiet)
 {
     if (conn->status == UCS_OK) {
+        if (ucs_unlikely(conn->failover != NULL)) {
+            ucp_conn_raise(conn, UCP_EVENT_ATTENDED);
+        }
         if (ucs_unlikely(conn->rails.repeated_era != conn->rails.era ||
                          conn->rails.peer_era != conn->rails.era)) {
             ucp_rails_progress(conn);
@@ -185,7 +187,7 @@ unsigned ucp_conn_attend(ucp_conn_t *conn, bool is_quiet)
         return 1;
     }
     if (conn->state == UCP_CONN_DRAINING && conn->num_lanes > 0 &&
-        ucs_time_now() < conn->teardown_at + (is_quiet ? 0 : UCP_DRAIN_TIME_MAX)) {
+        ucs_time_now() < conn->alarm_at + (is_quiet ? 0 : UCP_DRAIN_TIME_MAX)) {
         ucp_conn_need_attention(conn);
         return 0;
     }

@@ -151,6 +151,14 @@ ucs_status_t ucp_config_modify(ucp_config_t *config, const char *name, const cha
                  suggestion);
         return UCS_ERR_INVALID_PARAM;
     }
+    size_t length = strlen(name), size;
+    bool is_size  = (length > 5 && strcmp(name + length - 5, "_SIZE") == 0) ||
+                   (length > 7 && strcmp(name + length - 7, "_THRESH") == 0);
+    if (is_size && !ucp_config_is_honoured(name) && !ucs_parse_size(value, &size) &&
+        strchr(value, ':') == NULL) {
+        ucs_error("%s must be a size, such as 8k, not '%s'", name, value);
+        return UCS_ERR_INVALID_PARAM;
+    }
     ucs_config_t *trial = ucs_config_create();
     ucs_status_t status = trial == NULL ? UCS_ERR_NO_MEMORY : ucs_config_set(trial, name, value);
     if (status == UCS_OK) {

@@ -91,7 +91,7 @@ ucs_status_t ucp_init_version(unsigned api_major, unsigned api_minor, const ucp_
         ucp_cleanup(context);
         return status;
     }
-    if (context->config.atomic_mode == UCP_ATOMIC_MODE_DEVICE) {
+    if (context->config.atomic_mode == UCP_ATOMIC_MODE_DEVICE && !context->config.failover) {
         ucp_context_keep_atomic_domain(context);
     }
     context->gpu = ucs_gpu_select(context->settings);

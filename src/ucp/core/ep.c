@@ -53,7 +53,8 @@ ucs_status_t ucp_ep_create(ucp_worker_h worker, const ucp_ep_params_t *params, u
     if (status != UCS_OK) {
         return status;
     }
-    ep->flags |= UCP_EP_OWNED | (mode != UCP_ERR_HANDLING_MODE_NONE ? UCP_EP_WATCHED : 0);
+    ep->flags |= UCP_EP_OWNED | (mode != UCP_ERR_HANDLING_MODE_NONE ? UCP_EP_WATCHED : 0) |
+                 (mode == UCP_ERR_HANDLING_MODE_FAILOVER ? UCP_EP_FAILOVER : 0);
     ucp_ep_configure(ep, params);
     if (ucp_ep_is_used(ep)) {
         ucp_conn_notify(ep->conn, ep->flags & UCP_EP_WATCHED ? UCP_NOTICE_WATCHED : 0, 0);

@@ -4,6 +4,7 @@
 #include <ucp/am/am.h>
 #include <ucp/base/report.h>
 #include <ucp/cm/cm.h>
+#include <ucp/failover/failover.h>
 #include <ucp/gpu/gpu.h>
 #include <ucp/proto/eager.h>
 #include <ucp/proto/rndv.h>
@@ -20,17 +21,11 @@ typedef struct {
 
 _Static_assert(offsetof(ucp_whole_worker_t, tags) == sizeof(ucp_worker_t), "see ucp_worker_tags");
 
-static const ucp_feature_t *const ucp_features[] = {&ucp_conn_feature,
-                                                    &ucp_eager_feature,
-                                                    &ucp_rndv_feature,
-                                                    &ucp_tag_feature,
-                                                    &ucp_am_feature,
-                                                    &ucp_cm_feature,
-                                                    &ucp_stream_feature,
-                                                    &ucp_rma_feature,
-                                                    &ucp_gpu_feature,
-                                                    &ucp_info_feature,
-                                                    NULL};
+static const ucp_feature_t *const ucp_features[] = {
+    &ucp_conn_feature, &ucp_eager_feature,    &ucp_rndv_feature,   &ucp_tag_feature,
+    &ucp_am_feature,   &ucp_cm_feature,       &ucp_stream_feature, &ucp_rma_feature,
+    &ucp_gpu_feature,  &ucp_failover_feature, &ucp_info_feature,   NULL,
+};
 
 static void ucp_worker_step_out(uct_worker_t *uct)
 {
@@ -49,11 +44,11 @@ static void ucp_worker_step_in(uct_worker_t *uct)
 }
 
 static const uct_upcalls_t ucp_upcalls = {
-    .accepted = ucp_lane_on_accepted,
-    .place    = ucp_lane_on_place,
+    .accepted = ucp_failover_on_accepted,
+    .place    = ucp_failover_on_place,
     .placed   = ucp_lane_on_placed,
-    .writable = ucp_lane_on_writable,
-    .failed   = ucp_lane_on_failed,
+    .writable = ucp_failover_on_writable,
+    .failed   = ucp_failover_on_failed,
     .closed   = ucp_lane_on_closed,
     .step_out = ucp_worker_step_out,
     .step_in  = ucp_worker_step_in,
@@ -73,9 +68,8 @@ static void ucp_worker_add_features(ucp_worker_t *worker)
     for (const ucp_feature_t *const *feature = ucp_features; *feature != NULL; feature++) {
         for (const ucp_message_kind_t *kind = (*feature)->messages;
              kind != NULL && kind->handle != NULL; kind++) {
-            worker->messages[kind->id]           = kind;
-            worker->uct.handlers[kind->id]       = kind->handle;
-            worker->uct.burst_handlers[kind->id] = kind->handle_burst;
+            worker->messages[kind->id]     = kind;
+            worker->uct.handlers[kind->id] = kind->handle;
         }
     }
     ucp_features_call(worker, worker_init, worker);

@@ -157,7 +157,9 @@ static void ucp_sink_on_placed(uct_completion_t *comp)
 {
     ucp_conn_t *conn = ucs_container_of(comp, ucp_conn_t, sink.placing);
 
-    if (conn->sink.left == 0) {
+    if (comp->status != UCS_OK) {
+        ucp_conn_abort(conn, UCS_ERR_CONNECTION_RESET);
+    } else if (conn->sink.left == 0) {
         ucp_sink_close(conn, UCS_OK);
     }
 }

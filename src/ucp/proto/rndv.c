@@ -204,7 +204,7 @@ static void ucp_rndv_handle_rtr(uct_lane_t *lane, const void *data, size_t lengt
         return;
     }
     request->flags &= ~UCP_REQUEST_UNACKED;
-    request->send_flags = 0;
+    request->send_flags = UCP_SEND_MAY_WAIT;
     if (is_again) {
         request->peer_id = offer->id;
         ucp_request_drain(request, UCP_STATE_LEAVING, ucp_rndv_send_again);

@@ -9,6 +9,13 @@ typedef struct {
     const ucp_wire_key_t *key;
 } ucp_rail_t;
 
+/* Under failover, other main lanes come and go with no new era. */
+static bool ucp_lane_may_zcopy(const ucp_conn_t *conn, const uct_lane_t *lane, bool is_put)
+{
+    return conn->failover == NULL || ucp_lane_is_rail(lane) ||
+           (lane == conn->lane && !(is_put && conn->rails.may_not_write));
+}
+
 static unsigned ucp_zcopy_find_rails(const ucp_conn_t *conn, const ucp_zcopy_t *zcopy,
                                      ucp_rail_t *rails)
 {
@@ -20,6 +27,7 @@ static unsigned ucp_zcopy_find_rails(const ucp_conn_t *conn, const ucp_zcopy_t *
         for (unsigned i = 0; i < UCP_MAX_LANES; i++) {
             uct_lane_t *lane = ucp_conn_live_lane(conn, i);
             if (lane != NULL && (lane->caps & cap) &&
+                ucp_lane_may_zcopy(conn, lane, zcopy->is_put) &&
                 lane->peer_domain_id == zcopy->keys[k].domain_id) {
                 rails[count++] = (ucp_rail_t){lane, &zcopy->keys[k]};
                 break;
@@ -71,10 +79,12 @@ ucs_status_t ucp_zcopy_advance(ucp_request_t *request, const ucp_zcopy_t *zcopy)
 
     request->flags |= UCP_REQUEST_REPEATABLE;
     if (count == 0 && request->comp.status == UCS_OK) {
-        /* What was posted in an earlier era may still land, so the repeat must wait. */
-        request->comp.status = data->offset > 0 && request->era != request->conn->rails.era
-                                   ? UCS_ERR_CANCELED
-                                   : UCS_ERR_UNSUPPORTED;
+        /* What was posted on a lane that is lost may still land, so the repeat must wait. */
+        request->comp.status =
+            data->offset > 0 && (request->era != request->conn->rails.era ||
+                                 request->conn->failed != 0 || request->conn->failover != NULL)
+                ? UCS_ERR_CANCELED
+                : UCS_ERR_UNSUPPORTED;
     }
     while (count > 0 && ucp_data_left(data) > 0 && request->comp.status == UCS_OK) {
         const ucp_rail_t *rail           = &rails[request->next_lane++ % count];
@@ -128,6 +138,7 @@ void ucp_zcopy_lend(ucp_request_t *request, ucp_wire_offer_t *offer, unsigned ac
         /* A rail that has yet to connect may be left out, with no new era to void its keys. */
         if (lane == NULL || lane->iface->transport->get == NULL ||
             (lane->caps == 0 && ucp_lane_is_rail(lane)) ||
+            !ucp_lane_may_zcopy(conn, lane, access & UCT_ACCESS_WRITE) ||
             ucp_wire_offer_has_domain(offer, lane->iface->domain->id)) {
             continue;
         }

@@ -39,6 +39,7 @@ static void ucp_rma_run_directly(ucp_request_t *request)
 
 static ucs_status_t ucp_rma_send_put(ucp_request_t *request)
 {
+    request->send_flags |= request->data.length >= UCP_FETCH_THRESHOLD ? UCP_SEND_MAY_WAIT : 0;
     while (ucp_data_left(&request->data) > 0) {
         ucp_wire_target_t target = request->rma.wire.target;
         target.address += request->data.offset;

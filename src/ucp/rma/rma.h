@@ -52,7 +52,8 @@ ucs_status_t ucp_atomic_advance_on_device(ucp_request_t *request);
 
 UCS_INLINE bool ucp_atomic_is_for_device(const ucp_ep_t *ep, const ucp_rkey_t *rkey, size_t size)
 {
-    return ep->worker->context->has_device_atomics && size == 8 && rkey->num_keys > 0 &&
+    return ep->worker->context->has_device_atomics && !ucp_ep_wants_failover(ep) &&
+           ep->conn->failover == NULL && size == 8 && rkey->num_keys > 0 &&
            (rkey->region.prot & UCP_MEM_MAP_PROT_REMOTE_READ);
 }
 

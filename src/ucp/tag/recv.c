@@ -4,7 +4,6 @@
 #include <ucp/gpu/gpu.h>
 #include <ucp/proto/eager.h>
 #include <ucp/proto/rndv.h>
-#include <uct/api/burst.h>
 
 /* For a request in UCP_STATE_POSTED. Returns the caller's handle. */
 UCS_INLINE void *ucp_tag_post(ucp_tag_match_t *tags, ucp_request_t *request, ucp_tag_t tag,
@@ -150,25 +149,6 @@ static void ucp_tag_handle_whole(uct_lane_t *lane, const void *data, size_t leng
                         (const char *)data + sizeof(ucp_tag_t), length - sizeof(ucp_tag_t));
 }
 
-static char *ucp_tag_handle_burst(uct_lane_t *lane, const uct_burst_t *burst)
-{
-    ucp_conn_t *conn        = lane->owner;
-    ucp_tag_match_t *tags   = ucp_worker_tags(conn->worker);
-    uct_burst_place_t place = burst->first;
-    size_t length           = burst->length - sizeof(ucp_tag_t);
-
-    /* Only if it has no room for a tag. Put this way, the loop needs no code for long copies. */
-    if (ucs_unlikely(length > UCS_COPY_SHORT_MAX)) {
-        ucp_tag_handle_whole(lane, uct_burst_message(place), burst->length);
-        return place.line + UCT_BURST_LINE;
-    }
-    do {
-        const char *data = uct_burst_message(place);
-        ucp_tag_match_whole(conn, tags, ucp_wire_word(data), data + sizeof(ucp_tag_t), length);
-    } while (uct_burst_next(burst, &place));
-    return place.line;
-}
-
 static void ucp_tag_receive_stored(ucp_request_t *request, ucp_desc_t *desc)
 {
     ucp_tag_accept(request, desc->tag, desc->length);
@@ -259,7 +239,7 @@ static void *ucp_tag_place(uct_lane_t *lane, const void *header, size_t length)
 const ucp_feature_t ucp_tag_feature = {
     .messages =
         (const ucp_message_kind_t[]){
-            {UCP_MSG_TAG, ucp_tag_handle_whole, ucp_tag_handle_burst},
+            {UCP_MSG_TAG, ucp_tag_handle_whole},
             {UCP_MSG_TAG_FIRST, ucp_tag_handle_first, .place = ucp_tag_place,
              sizeof(ucp_wire_tag_first_t)},
             {UCP_MSG_TAG_RTS, ucp_tag_handle_rts},
@@ -269,6 +249,23 @@ const ucp_feature_t ucp_tag_feature = {
     .worker_trim    = ucp_tag_match_trim,
     .worker_cleanup = ucp_tag_match_cleanup,
 };
+
+/* Has the fragments that are still to come go straight to the receive, unless one is landing. */
+static bool ucp_tag_take_over_sink(ucp_request_t *request, ucp_desc_t *desc)
+{
+    ucp_conn_t *conn = ucp_desc_conn(request->worker, desc);
+
+    if (conn == NULL || conn->status != UCS_OK || conn->sink.placing.count > 0 ||
+        conn->sink.has_seen_first || !ucp_data_is_flat(&request->data) ||
+        desc->length > request->data.length) {
+        return false;
+    }
+    ucp_tag_accept(request, desc->tag, desc->length);
+    ucp_data_unpack(&request->data, desc->data, desc->length - conn->sink.left);
+    ucp_sink_open_request(conn, request, conn->sink.left);
+    ucp_desc_put(request->worker, desc);
+    return true;
+}
 
 /* The descriptor has left the unexpected queue. */
 static ucs_status_ptr_t ucp_tag_receive_desc(ucp_request_t *request, ucp_desc_t *desc,
@@ -284,9 +281,11 @@ static ucs_status_ptr_t ucp_tag_receive_desc(ucp_request_t *request, ucp_desc_t 
         ucp_rndv_receive(request, ucp_desc_conn(worker, desc), (const void *)desc->data);
         ucp_desc_put(worker, desc);
     } else if (desc->flags & UCP_DESC_PARTIAL) {
-        desc->flags |= UCP_DESC_CONSUMED;
-        desc->request  = request;
-        request->state = UCP_STATE_FILLING;
+        if (!ucp_tag_take_over_sink(request, desc)) {
+            desc->flags |= UCP_DESC_CONSUMED;
+            desc->request  = request;
+            request->state = UCP_STATE_FILLING;
+        }
     } else {
         ucp_tag_receive_stored(request, desc);
     }

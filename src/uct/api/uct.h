@@ -68,6 +68,7 @@ struct uct_iface {
     size_t rma_threshold;  /* from this size on, put and get beat messages */
     double latency;        /* seconds: a nominal figure */
     double bandwidth;      /* bytes per second; weights the stripes of a transfer */
+    ucs_time_t outage; /* how long an unwatched lane waits for a link; 0 if the device decides */
     /* Unless NULL: not 0 once a peer has opened a lane to this iface, accepted or not. */
     const uint32_t *visits;
 };
@@ -285,8 +286,9 @@ struct uct_transport {
 
     /* A put of up to max_put_inject bytes, which are copied during the call. False means that
      * nothing happened and nothing follows: use `put`. The data is in place soon, with no progress
-     * of the peer, and by the time that a later `settle` completes. If the region refused one, that
-     * ends with UCS_ERR_INVALID_ADDR, which need not break the lane. */
+     * of the peer: before the peer handles a later message of the lane, which clients count on, and
+     * by the time that a later `settle` completes. If the region refused one, that ends with
+     * UCS_ERR_INVALID_ADDR, which need not break the lane. */
     bool (*put_inject)(uct_lane_t *lane, const void *payload, size_t length, uct_mem_t remote);
     ucs_status_t (*settle)(uct_lane_t *lane, uct_completion_t *comp);
 

@@ -19,12 +19,9 @@ typedef struct uct_poller uct_poller_t;
 typedef struct uct_iface uct_iface_t;
 typedef struct uct_lane uct_lane_t;
 typedef struct uct_upcalls uct_upcalls_t;
-typedef struct uct_burst uct_burst_t;
 
 /* `data` is unaligned and lent for the call only. The handler always consumes the message. */
 typedef void (*uct_handler_t)(uct_lane_t *lane, const void *data, size_t length);
-/* Consumes the first message, at least, and returns the line after the last that it did. */
-typedef char *(*uct_burst_handler_t)(uct_lane_t *lane, const uct_burst_t *burst);
 
 /* Both `progress` and `tick` return the number of events that they handled: 0 when idle. */
 typedef struct {
@@ -63,7 +60,6 @@ struct uct_worker {
     uct_poller_t *pollers[UCT_MAX_POLLERS];
 
     uct_handler_t handlers[UCT_MESSAGE_IDS];
-    uct_burst_handler_t burst_handlers[UCT_MESSAGE_IDS]; /* optional: see burst.h */
     const uct_upcalls_t *upcalls;
     uint64_t id;
     uint64_t secret;

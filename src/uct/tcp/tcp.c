@@ -89,6 +89,7 @@ static ucs_status_t uct_tcp_iface_open(uct_domain_t *base, uct_worker_t *worker,
     iface->super.rma_threshold  = SIZE_MAX;
     iface->super.latency        = 10e-6;
     iface->super.bandwidth      = ucs_min(domain->device.megabits, UCT_TCP_CPU_MEGABITS) * 1e6 / 8;
+    iface->super.outage         = iface->hub->config.outage;
     iface->device               = domain->device;
     iface->listener             = (uct_tcp_socket_t){.fd = -1, .iface = iface};
     ucs_hash_init(&iface->unjoined);

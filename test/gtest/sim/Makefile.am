@@ -4,6 +4,7 @@ check_PROGRAMS  += simulate
 simulate_SOURCES = $(sim_transport) \
     test/gtest/sim/actions.c \
     test/gtest/sim/host.c \
+    test/gtest/sim/links.c \
     test/gtest/sim/op.c \
     test/gtest/sim/oracles.c \
     test/gtest/sim/simulate.c \

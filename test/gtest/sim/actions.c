@@ -18,76 +18,21 @@ static size_t random_length(size_t limit)
     return sim_below(ucs_min(scales[sim_below(ucs_array_size(scales))], limit + 1));
 }
 
-void act_close(link_t *link, bool is_forced)
-{
-    ucp_ep_h ep = link->ep;
-    op_t *op    = op_new(OP_CLOSE, link->from, link, 0, NULL);
-    ucp_request_param_t param;
-
-    link->ep                           = NULL;
-    link->from->links[link->to->index] = NULL;
-    world.is_disturbed[link->from->index][link->to->index] |= is_forced;
-    ucp_rkey_destroy(link->rkey);
-    op_prepare(op, &param, false);
-    TRACE("  %s close\n", is_forced ? "forced" : "flushing");
-    param.op_attr_mask |= UCP_OP_ATTR_FIELD_FLAGS;
-    param.flags = is_forced ? UCP_EP_CLOSE_FLAG_FORCE : 0;
-    ucs_status_ptr_t result;
-    while ((result = ucp_ep_close_nbx(ep, &param)) == UCS_STATUS_PTR(UCS_ERR_NO_MEMORY)) {
-    }
-    op_started(op, result);
-}
-
-static void on_link_failed(void *arg, ucp_ep_h ep, ucs_status_t status)
-{
-    link_t *link = arg;
-
-    TRACE("link %u to %u fails: %s\n", link->from->index, link->to->index,
-          ucs_status_string(status));
-    CHECK(link->ep == ep && !link->has_failed && status < UCS_OK);
-    CHECK(is_disturbed(link->from, link->to));
-    link->has_failed = true;
-    if (sim_chance(512)) {
-        act_close(link, link->is_watched && sim_chance(700));
-    }
-}
-
-static link_t *link_to(node_t *from, node_t *to)
-{
-    if (from->links[to->index] != NULL) {
-        return from->links[to->index];
-    }
-    link_t *link = &world.links[world.num_links];
-    *link        = (link_t){from, to, from->generations[to->index], .is_watched = sim_chance(600)};
-    ucp_ep_params_t params = {
-        .field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
-                      (sim_chance(700) ? UCP_EP_PARAM_FIELD_ERR_HANDLER : 0),
-        .address     = to->address,
-        .err_mode    = link->is_watched ? UCP_ERR_HANDLING_MODE_PEER : UCP_ERR_HANDLING_MODE_NONE,
-        .err_handler = {on_link_failed, link},
-    };
-    TRACE("link %u to %u opens\n", from->index, to->index);
-    if (ucp_ep_create(from->worker, &params, &link->ep) != UCS_OK) {
-        CHECK(world.may_fail);
-        return NULL;
-    }
-    while (ucp_ep_rkey_unpack(link->ep, to->packed_key, &link->rkey) != UCS_OK) {
-        CHECK(world.may_fail);
-    }
-    world.num_links++;
-    from->generations[to->index]++;
-    return from->links[to->index] = link;
-}
-
-static void act_tag_send(link_t *link)
+static void start_tag_send(link_t *link, op_t *fenced_put)
 {
     op_t *op = op_new(OP_TAG_SEND, link->from, link, random_length(MAX_LENGTH), NULL);
     ucp_request_param_t param;
     void *buffer = op_prepare(op, &param, true);
 
+    op->fenced_put = fenced_put;
     op->tag = (ucp_tag_t)(op->id + 1) << TAG_ID_SHIFT | link->from->index << 4 | sim_below(2);
     op_started(op, (sim_chance(200) ? ucp_tag_send_sync_nbx : ucp_tag_send_nbx)(
                        link->ep, buffer, op->count, op->tag, &param));
+}
+
+static void act_tag_send(link_t *link)
+{
+    start_tag_send(link, NULL);
 }
 
 static void act_tag_receive(link_t *link)
@@ -182,13 +127,14 @@ static void act_cancel_any(link_t *link)
     }
 }
 
-static void act_am_send(link_t *link)
+static void start_am(link_t *link, op_t *fenced_put)
 {
     static const uint32_t protocols[] = {0, 0, UCP_AM_SEND_FLAG_EAGER, UCP_AM_SEND_FLAG_RNDV};
     op_t *op = op_new(OP_AM_SEND, link->from, link, random_length(MAX_LENGTH), NULL);
     ucp_request_param_t param;
     void *buffer = op_prepare(op, &param, true);
 
+    op->fenced_put    = fenced_put;
     op->header_length = sizeof(op->id) + random_length(600);
     /* A closed endpoint drops a message that wants a reply, and a rendezvous then fails. */
     op->wants_reply = sim_chance(200) && is_disturbed(link->from, link->to);
@@ -201,6 +147,11 @@ static void act_am_send(link_t *link)
         ucp_am_send_nbx(link->ep, AM_REQUEST, header, op->header_length, buffer, op->count, &param);
     host_release(memset(header, 0, op->header_length));
     op_started(op, result);
+}
+
+static void act_am_send(link_t *link)
+{
+    start_am(link, NULL);
 }
 
 static ucs_status_t on_am(void *arg, const void *header, size_t header_length, void *data,
@@ -217,6 +168,7 @@ static ucs_status_t on_am(void *arg, const void *header, size_t header_length, v
                  header_length - sizeof(id)) == 0);
     CHECK(is_rndv || length == 0 || memcmp(data, send->bytes, length) == 0);
     CHECK(id >= send->link->last_am);
+    check_put_is_ahead(send->fenced_put);
     TRACE("op %u arrives\n", id);
     send->link->last_am = id + 1;
     send->is_delivered  = true;
@@ -298,7 +250,7 @@ static void start_get(link_t *link, const uint8_t *target, const uint8_t *bytes,
     ucp_request_param_t param;
     void *buffer = op_prepare(op, &param, true);
 
-    op->partner = fenced_put;
+    op->fenced_put = fenced_put;
     op_started(op, ucp_get_nbx(link->ep, buffer, op->count, (uintptr_t)target, link->rkey, &param));
 }
 
@@ -310,20 +262,42 @@ static void act_get(link_t *link)
     start_get(link, link->to->region.readable + offset, world.noise + offset, length, NULL);
 }
 
-static void act_put(link_t *link)
+static op_t *start_put(link_t *link, uint8_t *target, size_t length)
 {
-    node_t *to = link->to;
-    op_t *op = op_new(OP_PUT, link->from, link, random_length(REGION_PART - to->region_used), NULL);
+    op_t *op = op_new(OP_PUT, link->from, link, length, NULL);
     ucp_request_param_t param;
     void *buffer = op_prepare(op, &param, true);
 
-    op->target = to->region.writable + to->region_used;
-    to->region_used += op->length;
-    op_started(op,
-               ucp_put_nbx(link->ep, buffer, op->count, (uintptr_t)op->target, link->rkey, &param));
+    op->target = target;
+    op_started(op, ucp_put_nbx(link->ep, buffer, op->count, (uintptr_t)target, link->rkey, &param));
+    return op;
+}
+
+/* Any kind of operation may follow it behind a fence. */
+static void act_put(link_t *link)
+{
+    node_t *to    = link->to;
+    size_t length = random_length(REGION_PART - to->region_used);
+
+    to->region_used += length;
+    op_t *op = start_put(link, to->region.writable + to->region_used - length, length);
     if (sim_chance(400)) {
-        CHECK(ucp_worker_fence(link->from->worker) == UCS_OK);
-        start_get(link, op->target, op->bytes, op->length, op);
+        return;
+    }
+    CHECK(ucp_worker_fence(link->from->worker) == UCS_OK);
+    switch (sim_below(4)) {
+    case 0:
+        start_get(link, op->target, op->bytes, length, op);
+        break;
+    case 1:
+        start_am(link, op);
+        break;
+    case 2:
+        start_tag_send(link, op);
+        break;
+    default:
+        op->is_overwritten = true;
+        start_put(link, op->target, length);
     }
 }
 
@@ -376,7 +350,7 @@ void act_randomly(node_t *node)
 /* Stream data waits, with its lanes, for the endpoint that pairs with its sender's. */
 void act_pair_up(node_t *node, node_t *peer)
 {
-    while (node->worker != NULL &&
+    while (!world.has_listeners && node->worker != NULL &&
            node->generations[peer->index] < peer->generations[node->index]) {
         link_t *link = link_to(node, peer);
         if (link != NULL) {
@@ -391,7 +365,7 @@ void act_meet_stream(const link_t *link)
     node_t *reader  = link->to;
     unsigned writer = link->from->index;
 
-    while (reader->worker != NULL && link->stream_sent > 0 &&
+    while (!world.has_listeners && reader->worker != NULL && link->stream_sent > 0 &&
            reader->context->config.max_unexpected < UCS_MIB &&
            reader->generations[writer] <= link->generation) {
         if (reader->links[writer] != NULL) {
@@ -412,10 +386,9 @@ bool act_collect(node_t *node)
     if (ucp_stream_worker_poll(node->worker, &ready, 1, 0) == 0) {
         return false;
     }
-    for (unsigned i = 0; i < world.num_nodes; i++) {
+    for (link_t *link = world.links; link < world.links + world.num_links; link++) {
         /* The poll names it only once, and its sender may be waiting for credit. */
-        while (node->links[i] != NULL && node->links[i]->ep == ready.ep &&
-               stream_receive(node->links[i], 32 * UCS_KIB) == UCS_ERR_NO_MEMORY) {
+        while (link->ep == ready.ep && stream_receive(link, 32 * UCS_KIB) == UCS_ERR_NO_MEMORY) {
         }
     }
     return true;

@@ -34,6 +34,7 @@ typedef struct {
     ucs_list_t link;
     bool is_lent; /* the payload is still in the sender's buffer */
     bool is_asked;
+    bool is_stuck; /* on a silent link */
     char *place;
     uint8_t id;
     uint8_t header_length;
@@ -49,6 +50,7 @@ typedef struct {
     uct_rma_t rma;
     bool is_put;
     uint8_t id;
+    char copy[]; /* of a put that has no completion */
 } sim_op_t;
 
 typedef struct sim_lane {
@@ -59,14 +61,19 @@ typedef struct sim_lane {
     bool is_connected;
     bool is_reported;
     bool is_closing;
+    bool has_refused_put;
     ucs_status_t failure;
+    ucs_status_t end_to_hear; /* what the other end's death will tell, once the link carries it */
     uint32_t refused_ids;
     unsigned loans;
     unsigned num_packets;
     ucs_list_t packets; /* to be delivered here */
     ucs_list_t sends;   /* these complete in order */
     ucs_list_t rmas;
+    ucs_list_t late_writes; /* that the other end has given up for lost */
 } sim_lane_t;
+
+extern unsigned sim_silent_devices;
 
 typedef struct {
     uct_mem_t super;
@@ -83,6 +90,11 @@ static inline sim_iface_t *sim_lane_iface(const sim_lane_t *lane)
 static inline bool sim_lane_is_among(const sim_lane_t *lane, unsigned devices)
 {
     return devices & UCS_BIT(sim_lane_iface(lane)->device);
+}
+
+static inline bool sim_lane_is_silent(const sim_lane_t *lane)
+{
+    return sim_lane_is_among(lane, sim_silent_devices) && lane->other != lane;
 }
 
 static inline void sim_lane_wake(const sim_lane_t *lane)
@@ -111,6 +123,11 @@ ucs_status_t sim_flush(uct_lane_t *base, uct_completion_t *comp);
 ucs_status_t sim_rma_run(sim_lane_t *lane, const uct_rma_t *rma, bool is_put);
 ucs_status_t sim_get(uct_lane_t *lane, const uct_rma_t *rma, uct_completion_t *comp);
 ucs_status_t sim_put(uct_lane_t *lane, const uct_rma_t *rma, uct_completion_t *comp);
+bool sim_put_inject(uct_lane_t *base, const void *payload, size_t length, uct_mem_t remote);
+ucs_status_t sim_settle(uct_lane_t *base, uct_completion_t *comp);
+bool sim_key_allows(const uct_rma_t *rma, unsigned access);
+/* A put with a copy of its bytes, or NULL. */
+sim_op_t *sim_copy_put(const void *payload, size_t length, uct_mem_t remote);
 ucs_status_t sim_mem_reg(uct_domain_t *domain, void *address, size_t length, unsigned access,
                          uct_mem_t **mem_p);
 void sim_mem_dereg(uct_domain_t *domain, uct_mem_t *mem);

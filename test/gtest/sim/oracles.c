@@ -26,6 +26,13 @@ const uint8_t *stream_bytes(const node_t *from, const node_t *to, unsigned gener
     return world.noise + 101 * ((generation * MAX_NODES + from->index) * MAX_NODES + to->index);
 }
 
+void check_put_is_ahead(const op_t *put)
+{
+    CHECK(put == NULL || put->status < UCS_OK ||
+          memcmp(put->target, put->bytes, put->length) == 0 ||
+          (put->status == UCS_INPROGRESS && put->link->was_forced));
+}
+
 static void check_tag_receive(op_t *op)
 {
     size_t id = op->info.sender_tag >> TAG_ID_SHIFT;
@@ -38,6 +45,7 @@ static void check_tag_receive(op_t *op)
     CHECK(id <= world.num_ops && send->kind == OP_TAG_SEND && send->link->to == op->node);
     CHECK(send->tag == op->info.sender_tag && ((send->tag ^ op->tag) & op->mask) == 0);
     CHECK(send->partner == NULL && op->info.length == send->length);
+    check_put_is_ahead(send->fenced_put);
     send->partner = op;
     op->partner   = send;
     CHECK(op->status != (op->length < send->length ? UCS_OK : UCS_ERR_MESSAGE_TRUNCATED));
@@ -66,16 +74,30 @@ static void check_fetched_once(op_t *op)
     }
 }
 
+/* A worker's flush reports a loss once, so another may have been the one. */
+static bool was_loss_reported(const op_t *flush)
+{
+    for (const op_t *op = world.ops; op < world.ops + world.num_ops; op++) {
+        if (op != flush && op->node == flush->node && op->kind == OP_FLUSH && op->link == NULL &&
+            op->status != UCS_OK) {
+            return true;
+        }
+    }
+    return false;
+}
+
 static void check_flushed(const op_t *flush)
 {
     for (const op_t *op = world.ops; op < flush; op++) {
         if (op->node != flush->node || op->kind < OP_PUT || op->kind > OP_FETCH_ADD ||
-            (flush->link != NULL ? op->link != flush->link : op_may_fail(op))) {
+            op->is_overwritten ||
+            (flush->link != NULL ? op->link != flush->link
+                                 : op->link->was_forced || was_loss_reported(flush))) {
             continue;
         }
         /* A callback that was asked for in any case may still be on its way. */
         CHECK(op->status != UCS_INPROGRESS || op->kind != OP_GET || op->length == 0 ||
-              op->partner != NULL || op_may_fail(op) ||
+              op->fenced_put != NULL || op_may_fail(op) ||
               memcmp(op->buffer, op->bytes, op->length) == 0);
         CHECK(op->kind != OP_PUT || op->status < UCS_OK ||
               (op->status == UCS_INPROGRESS && op_may_fail(op)) ||
@@ -94,7 +116,7 @@ void check_completion(op_t *op)
               (op->status == UCS_ERR_CANCELED && (op->is_canceled || is_closed_stream)) ||
               (op->status == UCS_ERR_MESSAGE_TRUNCATED && op->kind == OP_TAG_RECV));
     } else if (op->kind == OP_AM_RECV || op->kind == OP_GET) {
-        CHECK((op->kind == OP_GET && op->partner != NULL && op->partner->status != UCS_OK &&
+        CHECK((op->kind == OP_GET && op->fenced_put != NULL && op->fenced_put->status != UCS_OK &&
                op_may_fail(op)) ||
               memcmp(op->buffer, op->bytes, op->length) == 0);
     } else if (op->kind == OP_STREAM_RECV) {
@@ -130,11 +152,12 @@ void check_all_delivered(void)
         if (!op_may_fail(op)) {
             CHECK(op->kind != OP_TAG_SEND || op->partner != NULL);
             CHECK(op->kind != OP_AM_SEND || op->is_delivered);
-            CHECK(op->kind != OP_PUT || memcmp(op->target, op->bytes, op->length) == 0);
+            CHECK(op->kind != OP_PUT || op->is_overwritten ||
+                  memcmp(op->target, op->bytes, op->length) == 0);
         }
     }
     for (const link_t *a = world.links; a < world.links + world.num_links; a++) {
-        const link_t *b = a->to->links[a->from->index];
+        const link_t *b = world.has_listeners ? a->other : a->to->links[a->from->index];
         CHECK(b == NULL || b->generation != a->generation || is_disturbed(a->from, a->to) ||
               a->stream_sent == b->stream_received);
     }

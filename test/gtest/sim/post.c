@@ -20,8 +20,9 @@ static ucs_status_t sim_lane_admit(sim_lane_t *lane, uint8_t id)
     if (lane->is_connected && lane->failure != UCS_OK && sim_chance(512)) {
         return lane->failure;
     }
-    if (!lane->is_connected || lane->failure != UCS_OK || sim_lane_is_full(lane) ||
-        (sim_settings.refused_ids & UCS_BIT(id)) || sim_chance(sim_settings.refuse)) {
+    if (!lane->is_connected || lane->failure != UCS_OK || lane->other == NULL ||
+        sim_lane_is_full(lane) || (sim_settings.refused_ids & UCS_BIT(id)) ||
+        sim_chance(sim_settings.refuse)) {
         lane->refused_ids |= UCS_BIT(id);
         return UCS_ERR_NO_RESOURCE;
     }
@@ -41,6 +42,7 @@ static ucs_status_t sim_finish_now(uct_completion_t *comp)
 static void sim_packet_post(sim_lane_t *lane, sim_packet_t *packet)
 {
     sim_counts.sent[packet->id]++;
+    packet->is_stuck = sim_lane_is_silent(lane);
     ucs_list_add_tail(&lane->other->packets, &packet->link);
     lane->other->num_packets++;
     sim_lane_wake(lane->other);
@@ -91,8 +93,9 @@ bool sim_inject(uct_lane_t *base, uint8_t id, uint64_t header, const void *paylo
     uct_message_t message = {id, 0, sizeof(header), &header, payload, length, NULL};
 
     SIM_REQUIRE(length <= base->max_inject && !lane->is_closing);
-    if (lane->failure != UCS_OK || !ucs_list_is_empty(&lane->sends) || sim_lane_is_full(lane) ||
-        (sim_settings.refused_ids & UCS_BIT(id)) || sim_chance(sim_settings.refuse)) {
+    if (lane->failure != UCS_OK || lane->other == NULL || !ucs_list_is_empty(&lane->sends) ||
+        sim_lane_is_full(lane) || (sim_settings.refused_ids & UCS_BIT(id)) ||
+        sim_chance(sim_settings.refuse)) {
         return false;
     }
     sim_packet_t *packet = malloc(sizeof(*packet) + sizeof(header) + length);
@@ -108,7 +111,7 @@ ucs_status_t sim_flush(uct_lane_t *base, uct_completion_t *comp)
 {
     sim_lane_t *lane = (sim_lane_t *)base;
 
-    if (lane->failure != UCS_OK || ucs_list_is_empty(&lane->sends)) {
+    if (lane->failure != UCS_OK || (ucs_list_is_empty(&lane->sends) && !sim_lane_is_silent(lane))) {
         return lane->failure;
     }
     sim_op_t *op = calloc(1, sizeof(*op));
@@ -120,7 +123,7 @@ ucs_status_t sim_flush(uct_lane_t *base, uct_completion_t *comp)
     return UCS_INPROGRESS;
 }
 
-static bool sim_key_allows(const uct_rma_t *rma, unsigned access)
+bool sim_key_allows(const uct_rma_t *rma, unsigned access)
 {
     ucs_list_for_each(sim_mem_t, mem, &sim_regions, link) {
         if (mem->super.key == rma->remote.key) {
@@ -158,7 +161,8 @@ static ucs_status_t sim_rma(sim_lane_t *lane, const uct_rma_t *rma, bool is_put,
         return status;
     }
     sim_counts.sent[SIM_ID_RMA]++;
-    if (!sim_lane_is_among(lane, sim_settings.held_rma) && !sim_chance(sim_settings.defer)) {
+    if (!sim_lane_is_among(lane, sim_settings.held_rma) && !sim_lane_is_silent(lane) &&
+        !sim_chance(sim_settings.defer)) {
         status = sim_rma_run(lane, rma, is_put);
         return status == UCS_OK ? sim_finish_now(comp) : status;
     }
@@ -180,6 +184,51 @@ ucs_status_t sim_get(uct_lane_t *lane, const uct_rma_t *rma, uct_completion_t *c
 ucs_status_t sim_put(uct_lane_t *lane, const uct_rma_t *rma, uct_completion_t *comp)
 {
     return sim_rma((sim_lane_t *)lane, rma, true, comp);
+}
+
+sim_op_t *sim_copy_put(const void *payload, size_t length, uct_mem_t remote)
+{
+    sim_op_t *op = malloc(sizeof(*op) + length);
+
+    if (op != NULL) {
+        *op = (sim_op_t){.rma = {op->copy, length, remote}, .is_put = true};
+        memcpy(op->copy, payload, length);
+    }
+    return op;
+}
+
+bool sim_put_inject(uct_lane_t *base, const void *payload, size_t length, uct_mem_t remote)
+{
+    sim_lane_t *lane = (sim_lane_t *)base;
+
+    SIM_REQUIRE(length <= base->max_put_inject && !lane->is_closing);
+    sim_op_t *op = lane->failure != UCS_OK || sim_chance(sim_settings.refuse)
+                       ? NULL
+                       : sim_copy_put(payload, length, remote);
+    if (op != NULL) {
+        ucs_list_add_head(&lane->rmas, &op->link);
+        sim_counts.rma_in_flight++;
+    }
+    return op != NULL;
+}
+
+/* It waits behind the injected puts, each of which went in at the head. */
+ucs_status_t sim_settle(uct_lane_t *base, uct_completion_t *comp)
+{
+    sim_lane_t *lane    = (sim_lane_t *)base;
+    ucs_status_t status = sim_lane_admit(lane, SIM_ID_RMA);
+
+    if (status != UCS_OK) {
+        return status;
+    }
+    sim_op_t *op = calloc(1, sizeof(*op));
+    if (op == NULL) {
+        return sim_lane_break(lane, UCS_ERR_NO_MEMORY);
+    }
+    op->comp = comp;
+    ucs_list_add_tail(&lane->rmas, &op->link);
+    sim_counts.rma_in_flight++;
+    return UCS_INPROGRESS;
 }
 
 static ucs_status_t sim_mem_create(void *address, size_t length, unsigned access, uint64_t key,

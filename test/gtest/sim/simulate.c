@@ -13,6 +13,10 @@
 #include <unistd.h>
 
 #define MAX_ROUNDS   200000
+#define OUTAGE       (900 * UCS_SEC)
+#define MAX_ALARMS   30
+#define LATE_ALARMS  4 /* the last ones, which show who gives up */
+#define IDLE_ROUNDS  30
 #define RUN_PATIENCE 60 /* seconds */
 
 world_t world;
@@ -69,6 +73,9 @@ static void choose_transport(void)
         .caps                = PICK(0, UCT_LANE_CAP_GET, UCT_LANE_CAP_GET | UCT_LANE_CAP_PUT,
                                     UCT_LANE_CAP_GET | UCT_LANE_CAP_PUT),
         .unreachable_devices = PICK(0, 0, 0, 0, 1, 2),
+        .max_put_inject      = PICK(0, 0, 64, 1000),
+        .has_small_second    = PICK(0, 1),
+        .outage              = world.has_cuts ? OUTAGE : 0,
         .queue_depth         = PICK(1, 4, 64),
         .is_traced           = world.is_verbose,
         .places              = PICK(0, 1),
@@ -101,6 +108,7 @@ static void node_start(node_t *node, bool sleeps)
                                      UCP_RNDV_SCHEME_PUT_ZCOPY, UCP_RNDV_SCHEME_AM);
     config->max_rndv_rails    = PICK(1, 2);
     config->max_rma_rails     = PICK(1, 2);
+    config->failover          = world.is_all_failover && world.failover_share < 1024;
     config->max_unexpected    = PICK(1000, UCS_MIB * 64, UCS_MIB * 64);
     while (ucp_worker_create(node->context, &params, &node->worker) != UCS_OK) {
         CHECK(world.may_fail);
@@ -116,6 +124,9 @@ static void node_start(node_t *node, bool sleeps)
     }
     TRACE("node %u is worker %02x\n", node->index, (uint8_t)node->worker->uct.id);
     act_set_handlers(node);
+    if (world.has_listeners) {
+        link_listen(node);
+    }
 }
 
 /* As far as its peers can tell, the process has died. */
@@ -124,11 +135,16 @@ static void node_kill(node_t *node)
     TRACE("node %u ends\n", node->index);
     for (unsigned i = 0; i < world.num_nodes; i++) {
         world.is_disturbed[node->index][i] = true;
-        if (node->links[i] != NULL) {
-            ucp_rkey_destroy(node->links[i]->rkey);
-            node->links[i]->ep = NULL;
-            node->links[i]     = NULL;
+        node->links[i]                     = NULL;
+    }
+    for (link_t *link = world.links; link < world.links + world.num_links; link++) {
+        if (link->from == node && link->ep != NULL) {
+            ucp_rkey_destroy(link->rkey);
+            link->ep = NULL;
         }
+    }
+    if (node->listener != NULL) {
+        ucp_listener_destroy(node->listener);
     }
     ucp_worker_destroy(node->worker);
     node->worker = NULL;
@@ -145,12 +161,16 @@ static bool node_progress(node_t *node)
 {
     ucp_worker_h worker = node->worker;
 
-    if (worker == NULL ||
-        (node->is_asleep && poll(&(struct pollfd){worker->uct.event_fd, POLLIN, 0}, 1, 0) == 0)) {
+    if (worker == NULL) {
+        return false;
+    }
+    bool is_alarmed = worker->alarm_clock.next_tick <= host_time;
+    if ((node->is_asleep && !is_alarmed &&
+         poll(&(struct pollfd){worker->uct.event_fd, POLLIN, 0}, 1, 0) == 0)) {
         return false;
     }
     node->is_asleep = false;
-    if (ucp_worker_progress(worker) > 0) {
+    if (ucp_worker_progress(worker) > 0 || is_alarmed) {
         return true;
     }
     host_time += 5 * UCS_MSEC;
@@ -161,24 +181,61 @@ static bool node_progress(node_t *node)
     return !node->is_asleep;
 }
 
+static bool progress_all(void)
+{
+    bool is_busy = false;
+
+    for (node_t *node = world.nodes; node < world.nodes + world.num_nodes; node++) {
+        is_busy |= node_progress(node) || (node->worker != NULL && act_collect(node));
+    }
+    return is_busy;
+}
+
+static bool skip_to_alarm(ucs_time_t lateness)
+{
+    ucs_time_t next = UCS_TIME_NEVER;
+
+    for (const node_t *node = world.nodes; node < world.nodes + world.num_nodes; node++) {
+        next = ucs_min(next, node->worker != NULL ? node->worker->alarm_clock.next_tick : next);
+    }
+    host_time = next == UCS_TIME_NEVER ? host_time : ucs_max(host_time, next) + lateness;
+    return next != UCS_TIME_NEVER;
+}
+
+/* A route that never works is tried for ever, and listeners are polled by the clock. */
 static void settle(void)
 {
-    bool is_busy = true;
+    unsigned alarms = world.may_fail ? 10 * MAX_ALARMS : MAX_ALARMS;
 
-    for (unsigned round = 0; is_busy; round++) {
+    for (unsigned round = 0, idle = 0; idle <= (world.has_listeners ? IDLE_ROUNDS : 0); round++) {
         CHECK(round < MAX_ROUNDS);
-        is_busy = false;
-        for (node_t *node = world.nodes; node < world.nodes + world.num_nodes; node++) {
-            is_busy |= node_progress(node) || (node->worker != NULL && act_collect(node));
-        }
+        idle = progress_all() ||
+                       (alarms > 0 && skip_to_alarm(alarms <= LATE_ALARMS ? OUTAGE : 0) && alarms--)
+                   ? 0
+                   : idle + 1;
     }
+}
+
+static void flip_links(void)
+{
+    unsigned devices = (unsigned)PICK(0, 0, 1, 1, 2, SIM_ALL_DEVICES);
+
+    TRACE("the silent devices are %#x\n", devices);
+    sim_cut_links(devices);
+    host_time += PICK(0, 0, 200, 1100) * UCS_MSEC;
 }
 
 static void play(unsigned kills)
 {
     unsigned progress_share = PICK(300, 600, 800);
+    unsigned cuts           = world.has_cuts ? PICK(30, 100, 300) : 0;
+    ucs_time_t end          = host_time + 15 * UCS_SEC; /* before anybody gives up */
 
-    for (size_t steps = 1 + sim_below(80); steps > 0; steps--) {
+    for (size_t steps = 1 + sim_below(cuts != 0 || world.has_listeners ? 200 : 80);
+         steps > 0 && host_time < end; steps--) {
+        if (sim_chance(cuts)) {
+            flip_links();
+        }
         node_t *node = &world.nodes[sim_below(world.num_nodes)];
         if (node->worker == NULL) {
             continue;
@@ -196,6 +253,7 @@ static void play(unsigned kills)
 static void wind_up(void)
 {
     world.is_ending = true;
+    sim_cut_links(0);
     for (const link_t *link = world.links; link < world.links + world.num_links; link++) {
         act_meet_stream(link);
     }
@@ -205,12 +263,17 @@ static void wind_up(void)
     }
     check_all_delivered();
     check_tag_order();
+    world.is_closing = true;
     for (link_t *link = world.links; link < world.links + world.num_links; link++) {
         if (link->ep != NULL) {
             act_close(link, false);
             node_progress(&world.nodes[sim_below(world.num_nodes)]);
+            if (world.has_cuts && sim_chance(200)) {
+                sim_cut_links((unsigned)sim_below(SIM_ALL_DEVICES + 1));
+            }
         }
     }
+    sim_cut_links(0);
     for (unsigned i = 0; i < world.num_nodes * world.num_nodes; i++) {
         act_pair_up(&world.nodes[i / world.num_nodes], &world.nodes[i % world.num_nodes]);
     }
@@ -240,16 +303,22 @@ static void run(uint64_t seed)
     sim_reset(seed);
     memset(world.is_disturbed, 0, sizeof(world.is_disturbed));
     host_time       = UCS_SEC;
-    world.is_ending = false;
+    world.is_ending = world.is_closing = false;
     world.clock = world.num_ops = world.num_links = 0;
     world.num_nodes                               = PICK(2, 2, 3);
-    world.has_large_messages                      = sim_chance(4);
+    world.has_large_messages                      = sim_chance(8);
     world.has_forced_closes                       = sim_chance(400);
+    world.has_listeners                           = sim_chance(10);
+    world.has_cuts                                = sim_chance(400);
+    world.is_all_failover                         = sim_chance(world.has_cuts ? 700 : 50);
+    world.failover_share = world.is_all_failover ? PICK(300, 1024) : PICK(0, 0, 0, 300);
     choose_transport();
     sim_settings.fault       = PICK(0, 0, 0, 0, 0, 20);
     host_allocation_failures = PICK(0, 0, 0, 0, 0, 30);
-    world.may_fail           = sim_settings.fault != 0 || host_allocation_failures != 0;
-    bool sleeps              = sim_chance(100);
+    world.may_fail           = sim_settings.fault != 0 || host_allocation_failures != 0 ||
+                     /* One end may begin to keep its messages only after some are lost. */
+                     (world.has_cuts && !world.is_all_failover && world.failover_share != 0);
+    bool sleeps = !world.has_listeners && sim_chance(100); /* whose timers are not simulated */
     for (unsigned i = 0; i < world.num_nodes; i++) {
         node_start(&world.nodes[i], sleeps);
     }

@@ -10,6 +10,7 @@
 
 sim_settings_t sim_settings;
 sim_counts_t sim_counts;
+unsigned sim_silent_devices;
 
 static const uct_transport_t sim_transport;
 static uint64_t sim_state;
@@ -27,6 +28,21 @@ void sim_break_lanes(ucp_worker_h worker, unsigned devices)
             if (iface->super.worker == &worker->uct && sim_lane_is_among(lane, devices)) {
                 sim_lane_break(lane, UCS_ERR_ENDPOINT_TIMEOUT);
             }
+        }
+    }
+}
+
+void sim_cut_links(unsigned devices)
+{
+    sim_silent_devices = devices;
+    ucs_list_for_each(sim_iface_t, iface, &sim_ifaces, link) {
+        ucs_list_for_each(sim_lane_t, lane, &iface->lanes, link) {
+            ucs_list_for_each(sim_packet_t, packet, &lane->packets, link) {
+
+                packet->is_stuck =
+                    sim_lane_is_silent(lane) && (packet->is_stuck || packet->is_lent);
+            }
+            sim_lane_wake(lane);
         }
     }
 }
@@ -66,9 +82,13 @@ static sim_lane_t *sim_lane_create(sim_iface_t *iface, const uct_lane_key_t *key
 
     if (lane != NULL) {
         uct_lane_init(&lane->super, &iface->super, key);
-        lane->super.max_message = sim_settings.max_message;
-        lane->super.max_inject  = sim_settings.max_inject;
-        lane->super.max_rma     = sim_settings.max_rma;
+        lane->super.max_message    = sim_settings.has_small_second && iface->device == 1
+                                         ? ucs_max(sim_settings.max_message / 3, UCT_MIN_MESSAGE)
+                                         : sim_settings.max_message;
+        lane->super.max_put_inject = sim_settings.max_put_inject;
+        ucs_list_init(&lane->late_writes);
+        lane->super.max_inject = sim_settings.max_inject;
+        lane->super.max_rma    = sim_settings.max_rma;
         ucs_list_init(&lane->packets);
         ucs_list_init(&lane->sends);
         ucs_list_init(&lane->rmas);
@@ -84,8 +104,7 @@ static sim_iface_t *sim_find_iface(const sim_iface_t *from, const uct_peer_t *pe
     ucs_list_for_each(sim_iface_t, iface, &sim_ifaces, link) {
         const uct_worker_t *worker = iface->super.worker;
         if (worker->id == peer->worker_id && worker->secret == peer->secret &&
-            iface->device == from->device &&
-            !(sim_settings.unreachable_devices & UCS_BIT(from->device))) {
+            iface->device == from->device) {
             return iface;
         }
     }
@@ -104,8 +123,11 @@ static void sim_lane_connect(sim_lane_t *lane)
 static ucs_status_t sim_lane_open(uct_iface_t *base, const uct_peer_t *peer, uint64_t channel,
                                   uint8_t path, uct_lane_t **lane_p)
 {
-    sim_iface_t *iface     = (sim_iface_t *)base;
-    sim_iface_t *remote    = sim_find_iface(iface, peer);
+    sim_iface_t *iface = (sim_iface_t *)base;
+    bool is_cut_off =
+        (sim_settings.unreachable_devices & UCS_BIT(iface->device)) ||
+        ((sim_silent_devices & UCS_BIT(iface->device)) && peer->worker_id != base->worker->id);
+    sim_iface_t *remote    = is_cut_off ? NULL : sim_find_iface(iface, peer);
     uct_lane_key_t key     = uct_lane_key(peer, channel, path);
     uct_lane_key_t reverse = {base->worker->id, channel, base->index, path};
 
@@ -125,7 +147,8 @@ static ucs_status_t sim_lane_open(uct_iface_t *base, const uct_peer_t *peer, uin
     lane->other = remote == iface ? lane : remote ? sim_lane_create(remote, &reverse) : NULL;
     sim_trace(lane, "opens, with other ends:", lane->other != NULL);
     if (lane->other == NULL) {
-        lane->failure = UCS_ERR_UNREACHABLE;
+        lane->failure          = UCS_ERR_UNREACHABLE;
+        lane->super.is_refused = !is_cut_off;
         return UCS_OK;
     }
     if (lane->other != lane) {
@@ -154,7 +177,7 @@ static void sim_lane_cut_stream(sim_lane_t *lane)
     bool is_cut = false;
 
     ucs_list_for_each(sim_packet_t, packet, &lane->packets, link) {
-        if ((is_cut |= packet->is_lent)) {
+        if ((is_cut |= packet->is_lent || packet->is_stuck)) {
             ucs_list_del(&packet->link);
             lane->num_packets--;
             free(packet);
@@ -172,10 +195,14 @@ static void sim_lane_free(sim_lane_t *lane)
         }
         lane->other->is_connected = true;
         lane->other->other        = NULL;
-        sim_lane_break(lane->other, UCS_ERR_CONNECTION_RESET);
+        lane->other->end_to_hear  = UCS_ERR_CONNECTION_RESET;
+        if (!sim_lane_is_silent(lane)) {
+            sim_lane_break(lane->other, UCS_ERR_CONNECTION_RESET);
+        }
     }
     sim_counts.rma_in_flight -= (unsigned)ucs_list_length(&lane->rmas);
     ucs_list_splice_tail(&lane->sends, &lane->rmas);
+    ucs_list_splice_tail(&lane->sends, &lane->late_writes);
     ucs_list_for_each(sim_op_t, op, &lane->sends, link) {
         free(op);
     }
@@ -191,17 +218,19 @@ static void sim_op_end(sim_op_t *op, ucs_status_t status)
 {
     uct_completion_t *comp = op->comp;
 
-    SIM_REQUIRE(comp->count > 0);
+    SIM_REQUIRE(comp == NULL || comp->count > 0);
     ucs_list_del(&op->link);
     free(op);
-    uct_completion_done(comp, status);
+    if (comp != NULL) {
+        uct_completion_done(comp, status);
+    }
 }
 
 static void sim_step_send(sim_lane_t *lane)
 {
     sim_op_t *op         = ucs_list_first(&lane->sends, sim_op_t, link);
     sim_packet_t *packet = op->packet;
-    ucs_status_t status  = lane->is_closing && sim_chance(512)
+    ucs_status_t status  = lane->is_closing && (sim_lane_is_silent(lane) || sim_chance(512))
                                ? sim_lane_break(lane, UCS_ERR_CANCELED)
                                : lane->failure;
 
@@ -210,16 +239,58 @@ static void sim_step_send(sim_lane_t *lane)
                packet->length - packet->header_length);
         packet->is_lent = false;
         sim_lane_wake(lane->other);
+    } else if (status == UCS_OK && lane->other == NULL) {
+        status = sim_lane_break(lane, lane->end_to_hear);
     }
     sim_op_end(op, status);
+}
+
+/* A put that is given up on a silent link may still be somewhere in the network. */
+static void sim_lose_rma(sim_lane_t *lane, const sim_op_t *op)
+{
+    sim_op_t *late = op->is_put && lane->other != NULL && !lane->other->is_offered
+                         ? sim_copy_put(op->rma.buffer, op->rma.length, op->rma.remote)
+                         : NULL;
+
+    if (late != NULL) {
+        ucs_list_add_tail(&lane->other->late_writes, &late->link);
+    }
+}
+
+static void sim_step_late_write(sim_lane_t *lane)
+{
+    sim_op_t *op = ucs_list_first(&lane->late_writes, sim_op_t, link);
+
+    sim_counts.late_writes++;
+    if (sim_key_allows(&op->rma, UCT_ACCESS_WRITE)) {
+        memcpy((void *)op->rma.remote.address, op->rma.buffer, op->rma.length);
+    }
+    sim_op_end(op, UCS_OK);
 }
 
 static void sim_step_rma(sim_lane_t *lane)
 {
     sim_op_t *op = ucs_list_first(&lane->rmas, sim_op_t, link);
+    ucs_status_t status;
 
     sim_counts.rma_in_flight--;
-    sim_op_end(op, sim_rma_run(lane, &op->rma, op->is_put));
+    if (sim_lane_is_silent(lane)) {
+        sim_lose_rma(lane, op);
+        status = sim_lane_break(lane, UCS_ERR_ENDPOINT_TIMEOUT);
+    } else if (op->rma.length == 0) {
+        status = lane->has_refused_put ? sim_lane_break(lane, UCS_ERR_CONNECTION_RESET) : UCS_OK;
+    } else {
+        while ((status = sim_rma_run(lane, &op->rma, op->is_put)) == UCS_ERR_UNSUPPORTED &&
+               op->comp == NULL) {
+        }
+    }
+    lane->has_refused_put |= op->comp == NULL && status != UCS_OK;
+    sim_op_end(op, status);
+}
+
+static void sim_step_time_out(sim_lane_t *lane)
+{
+    sim_lane_break(lane, sim_lane_is_silent(lane) ? UCS_ERR_ENDPOINT_TIMEOUT : lane->end_to_hear);
 }
 
 static void sim_step_receive(sim_lane_t *lane)
@@ -278,8 +349,12 @@ typedef void (*sim_step_t)(sim_lane_t *lane);
 /* One of the things that may happen to the lane next, or NULL. */
 static sim_step_t sim_lane_next_step(const sim_lane_t *lane)
 {
-    bool is_open = !lane->is_closing && !lane->is_reported;
-    sim_step_t steps[5];
+    bool is_open   = !lane->is_closing && !lane->is_reported;
+    bool is_silent = sim_lane_is_silent(lane);
+    /* Without this, an operation on a silent link stays in flight. */
+    bool may_end              = !is_silent || lane->is_closing || lane->failure != UCS_OK;
+    const sim_packet_t *first = ucs_list_first(&lane->packets, sim_packet_t, link);
+    sim_step_t steps[7];
     unsigned count = 0;
 
     if (lane->is_offered) {
@@ -288,20 +363,31 @@ static sim_step_t sim_lane_next_step(const sim_lane_t *lane)
     if (is_open && !lane->is_connected && lane->failure == UCS_OK) {
         return sim_lane_connect;
     }
-    if (is_open && !ucs_list_is_empty(&lane->packets) &&
-        !ucs_list_first(&lane->packets, sim_packet_t, link)->is_lent) {
+    if (is_open && lane->failure == UCS_OK &&
+        (is_silent ? lane->super.patience != 0 : lane->end_to_hear != UCS_OK)) {
+        steps[count++] = sim_step_time_out;
+    }
+    /* It stays as late as it can: until its lane is about to be destroyed. */
+    if (!ucs_list_is_empty(&lane->late_writes) && lane->is_closing) {
+        steps[count++] = sim_step_late_write;
+    }
+    /* Of a message that is stuck, the header may have come. */
+    if (is_open && !ucs_list_is_empty(&lane->packets) && !first->is_lent &&
+        (!first->is_stuck ||
+         (sim_settings.places && !first->is_asked && first->length > first->header_length))) {
         steps[count++] = sim_step_receive;
     } else if (is_open && lane->failure != UCS_OK) {
         steps[count++] = sim_step_fail;
     }
-    if (!ucs_list_is_empty(&lane->sends) &&
+    if (may_end && !ucs_list_is_empty(&lane->sends) &&
         !(sim_settings.held_ids & UCS_BIT(ucs_list_first(&lane->sends, sim_op_t, link)->id))) {
         steps[count++] = sim_step_send;
     }
-    if (!ucs_list_is_empty(&lane->rmas) && !sim_lane_is_among(lane, sim_settings.held_rma)) {
+    if (may_end && !ucs_list_is_empty(&lane->rmas) &&
+        !sim_lane_is_among(lane, sim_settings.held_rma)) {
         steps[count++] = sim_step_rma;
     }
-    if (is_open && lane->failure == UCS_OK && !sim_lane_is_full(lane) &&
+    if (is_open && lane->failure == UCS_OK && lane->other != NULL && !sim_lane_is_full(lane) &&
         (lane->refused_ids & ~sim_settings.refused_ids)) {
         steps[count++] = sim_step_writable;
     }
@@ -380,6 +466,7 @@ static ucs_status_t sim_iface_open(uct_domain_t *domain, uct_worker_t *worker, u
     iface->super.rma_threshold              = sim_settings.rma_threshold;
     iface->super.latency                    = 1e-6;
     iface->super.bandwidth                  = 1e9;
+    iface->super.outage                     = sim_settings.outage;
     iface->wake_fd = worker->wakeup ? eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC) : -1;
     SIM_REQUIRE(uct_worker_watch_fd(worker, iface->wake_fd) == UCS_OK);
     ucs_list_init(&iface->lanes);
@@ -436,6 +523,8 @@ static const uct_transport_t sim_transport = {
     .flush        = sim_flush,
     .get          = sim_get,
     .put          = sim_put,
+    .put_inject   = sim_put_inject,
+    .settle       = sim_settle,
     .lend         = sim_lend,
     .take_back    = sim_take_back,
     .mem_reg      = sim_mem_reg,
@@ -445,15 +534,16 @@ static const uct_transport_t sim_transport = {
 void sim_reset(uint64_t seed)
 {
     SIM_REQUIRE(uct_transport_register(&sim_transport) == UCS_OK);
-    sim_state    = ucs_mix64(seed);
-    sim_settings = (sim_settings_t){
-        .max_message    = 8 * UCS_KIB,
-        .max_inject     = 64,
-        .max_rma        = 64 * UCS_KIB,
-        .rndv_threshold = 16 * UCS_KIB,
-        .rma_threshold  = UCS_KIB,
-        .caps           = UCT_LANE_CAP_GET | UCT_LANE_CAP_PUT,
-        .queue_depth    = 16,
+    sim_state          = ucs_mix64(seed);
+    sim_silent_devices = 0;
+    sim_settings       = (sim_settings_t){
+              .max_message    = 8 * UCS_KIB,
+              .max_inject     = 64,
+              .max_rma        = 64 * UCS_KIB,
+              .rndv_threshold = 16 * UCS_KIB,
+              .rma_threshold  = UCS_KIB,
+              .caps           = UCT_LANE_CAP_GET | UCT_LANE_CAP_PUT,
+              .queue_depth    = 16,
     };
     sim_counts = (sim_counts_t){.lanes = sim_counts.lanes, .loans = sim_counts.loans};
 }

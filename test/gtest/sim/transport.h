@@ -23,6 +23,10 @@ typedef struct {
     unsigned caps;
     unsigned unreachable_devices; /* a bit each */
 
+    uint32_t max_put_inject;
+    bool has_small_second; /* sim1 takes shorter messages than sim0 */
+    ucs_time_t outage;
+
     unsigned queue_depth; /* undelivered messages of a lane */
     bool is_traced;
     bool places; /* asks where payloads should land */
@@ -47,6 +51,7 @@ typedef struct {
     unsigned loans; /* with registrations */
     unsigned rma_in_flight;
     unsigned faults;
+    unsigned late_writes;
     unsigned sent[UCT_MESSAGE_IDS];
 } sim_counts_t;
 
@@ -70,6 +75,10 @@ UCS_INLINE bool sim_chance(unsigned out_of_1024)
 
 /* Breaks a worker's lanes on these devices, as a pulled cable would. */
 void sim_break_lanes(ucp_worker_h worker, unsigned devices);
+
+/* Silences the links of these devices, and restores the others. Nothing crosses a silent link, and
+ * only a lane with a patience ever fails of it, each end in its own time. */
+void sim_cut_links(unsigned devices);
 
 /* Hands a worker a message as if it came over its oldest open lane. False if it has none. */
 bool sim_deliver(ucp_worker_h worker, uint8_t id, const void *data, size_t header_length,

@@ -6,6 +6,8 @@
 
 #include <ucp/api/ucp.h>
 
+#include <sys/socket.h>
+
 #define MAX_NODES    3
 #define MAX_LINKS    48
 #define MAX_OPS      512
@@ -48,6 +50,8 @@ typedef struct node {
     region_t region;
     size_t region_used;
     bool is_asleep;
+    ucp_listener_h listener;
+    struct sockaddr_storage port;
     struct link *links[MAX_NODES]; /* the open endpoint to each peer */
     unsigned generations[MAX_NODES];
 } node_t;
@@ -60,6 +64,9 @@ typedef struct link {
     ucp_rkey_h rkey;
     bool is_watched;
     bool has_failed;
+    bool was_forced;
+    struct link *other;           /* a client's server, or a server's client */
+    struct sockaddr_storage port; /* a client's own */
     size_t stream_sent;
     size_t stream_received;
     unsigned last_am;
@@ -86,10 +93,13 @@ typedef struct op {
     ucp_tag_t tag;
     ucp_tag_t mask;
     ucp_tag_recv_info_t info;
-    struct op *partner; /* a send's receive, a receive's send, or the put before a fence */
+    struct op *partner;    /* a send's receive, or a receive's send */
+    struct op *fenced_put; /* that came before it, with a fence between */
     size_t header_length;
     bool wants_reply;
     bool is_delivered;
+    bool is_overwritten; /* a put with another behind a fence */
+
     void *kept;     /* what its receiver has yet to take: a probed message or an AM's data */
     unsigned order; /* when a receive took its place among the others */
     uint8_t *target;
@@ -99,9 +109,14 @@ typedef struct op {
 typedef struct {
     uint64_t seed;
     bool is_verbose;
-    bool is_ending; /* callbacks start nothing more */
+    bool is_closing; /* listeners accept nobody more */
+    bool is_ending;  /* callbacks start nothing more */
     bool has_large_messages;
     bool has_forced_closes;
+    bool has_listeners; /* and no endpoint is made from a worker address */
+    bool has_cuts;
+    unsigned failover_share; /* of the endpoints, out of 1024 */
+    bool is_all_failover;
     bool may_fail;                           /* anything, anywhere */
     bool is_disturbed[MAX_NODES][MAX_NODES]; /* what is between these two may fail */
     unsigned callback_depth;
@@ -144,6 +159,8 @@ void op_destroy(op_t *op);
 bool is_disturbed(const node_t *a, const node_t *b);
 const uint8_t *stream_bytes(const node_t *from, const node_t *to, unsigned generation);
 void check_completion(op_t *op);
+/* For a message that followed this put, if any, behind a fence. */
+void check_put_is_ahead(const op_t *put);
 void check_all_delivered(void);
 void check_tag_order(void);
 
@@ -154,6 +171,11 @@ bool act_collect(node_t *node);
 void act_pair_up(node_t *node, node_t *peer);
 void act_meet_stream(const link_t *link);
 void act_cancel(op_t *op);
+
+/* links.c */
+/* The open endpoint to a peer, made if need be; NULL if that fails. */
+link_t *link_to(node_t *from, node_t *to);
+void link_listen(node_t *node);
 void act_close(link_t *link, bool is_forced);
 
 #endif

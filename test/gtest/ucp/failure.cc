@@ -51,7 +51,8 @@ TEST_P(Failure, EveryKindOfOperationEndsAndOtherPeersGoOn)
     doomed.push_back(tag_send_sync(peer, span_of(old), 1));
     doomed.push_back(am_send(peer, 1, span_of(old), data));
     doomed.push_back(stream_recv(peer, dest));
-    if (GetParam().name != "shm") { // where it would need nothing of the victim
+    if (GetParam().name != "shm" &&
+        GetParam().name != "env") { // where it would need nothing of the victim
         doomed.push_back(get(peer, {dest.data(), 64}, victim.region, key));
     }
     doomed.push_back(atomic_op(peer, UCP_ATOMIC_OP_ADD, 1, 8, &old, victim.region, key));

@@ -54,7 +54,7 @@ TEST_P(Info, QueriesGiveBackWhatWasAskedFor)
     ASSERT_OK(ucp_context_query(sender().context, &context));
     EXPECT_EQ(std::string(options.context.name, UCP_ENTITY_NAME_MAX - 1), context.name);
     EXPECT_EQ(UCS_THREAD_MODE_MULTI, context.thread_mode);
-    EXPECT_EQ(UCS_BIT(UCS_MEMORY_TYPE_HOST), context.memory_types);
+    EXPECT_EQ(UCS_BIT(UCS_MEMORY_TYPE_HOST), context.memory_types & UCS_BIT(UCS_MEMORY_TYPE_HOST));
 
     ucp_worker_attr_t worker = {UCP_WORKER_ATTR_FIELD_NAME | UCP_WORKER_ATTR_FIELD_THREAD_MODE};
     ASSERT_OK(ucp_worker_query(sender().worker, &worker));

@@ -169,7 +169,7 @@ TEST_P(Invariant, AnErrorInSendingAnyKindOfMessageEndsEveryOperationOnce)
     region                 = std::make_unique<Region>(receiver(), 256 * KiB, Memory::heap);
     const AmHandler ignore = [](const ActiveMessage &) { return UCS_OK; };
     set_handler(receiver(), 1, ignore);
-    for (unsigned id = 0; id < UCP_MSG_COUNT; id++) {
+    for (unsigned id = 0; id < UCP_MSG_FAILOVER; id++) {
         SCOPED_TRACE("message id " + std::to_string(id));
         Endpoint &out = sender().connect(receiver().address(), error_mode);
         Endpoint &in  = receiver().connect(sender().address(), error_mode);

@@ -361,6 +361,9 @@ UCP_INSTANTIATE(RemoteRma, two_workers);
 
 TEST_P(RemoteRma, TheTargetRefusesAKeyAfterUnmap)
 {
+    if (GetParam().name == "env") {
+        GTEST_SKIP() << "an RDMA adapter has its own answer to a stale key";
+    }
     Window window(*this, 64, Memory::heap);
     uint64_t word = 1;
     ASSERT_OK(get(ep(), span_of(word), window.address(), window.key).wait());
@@ -415,17 +418,18 @@ TEST_P(RemoteRma, AFlushsCallbackMayPutFlushAndClose)
 {
     Window window(*this, 8, Memory::heap);
     const uint64_t words[] = {1, 2};
-    Op second, closed;
+    Op later, second, closed;
 
     warm_up();
     ASSERT_OK(put(ep(), span_of(words[0]), window.address(), window.key).wait());
     Op first = flush(ep());
     first.then([&] {
-        EXPECT_OK(put(ep(), span_of(words[1]), window.address(), window.key).status());
+        later  = put(ep(), span_of(words[1]), window.address(), window.key);
         second = flush(ep());
         second.then([&] { closed = flush_close(ep()); });
     });
     EXPECT_OK(first.wait());
+    EXPECT_OK(later.wait());
     EXPECT_OK(second.wait());
     EXPECT_OK(closed.wait());
     EXPECT_EQ(2u, window.load<uint64_t>());
@@ -548,7 +552,7 @@ TEST(MemoryMap, RefusesWhatItCannotDo)
     EXPECT_NE(UCS_OK, ucp_mem_map(node.context, &params, &memh));
     EXPECT_LOGGED("allocating");
     params.field_mask |= UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE;
-    params.memory_type = UCS_MEMORY_TYPE_CUDA;
+    params.memory_type = UCS_MEMORY_TYPE_ROCM;
     EXPECT_EQ(UCS_ERR_UNSUPPORTED, ucp_mem_map(node.context, &params, &memh));
     EXPECT_LOGGED("host memory");
 

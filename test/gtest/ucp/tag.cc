@@ -270,7 +270,7 @@ TEST_P(Tag, BadDatatypesAreRefused)
     char byte           = 0;
     ucp_dt_iov_t huge[] = {{&byte, SIZE_MAX}, {&byte, 2}};
     Param device        = Param().with(UCP_OP_ATTR_FIELD_MEMORY_TYPE);
-    device.memory_type  = UCS_MEMORY_TYPE_CUDA;
+    device.memory_type  = UCS_MEMORY_TYPE_ROCM;
 
     EXPECT_EQ(UCS_ERR_UNSUPPORTED, tag_send(ep(), span_of(byte), 1, device).status());
     EXPECT_LOGGED("host memory");
@@ -478,7 +478,7 @@ TEST_P(Tag, AllocatedRequestsCanBeUsedAndQueried)
     ASSERT_EQ(request, ucp_tag_recv_nbx(receiver().worker, &word, 8, 1, EXACT, &param));
     ASSERT_OK(ucp_request_query(request, &attr));
     EXPECT_EQ(UCS_INPROGRESS, attr.status);
-    EXPECT_STREQ("receive posted, 8 bytes", text);
+    EXPECT_STREQ("receive posted, length 8 in host memory", text);
     ASSERT_OK(tag_send(ep(), span_of(word), 1).wait());
     EXPECT_OK(wait_request(request));
 }
