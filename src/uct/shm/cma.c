@@ -31,6 +31,14 @@ void uct_shm_batch_add(uct_shm_batch_t *batch, void *local, uint64_t remote, siz
     batch->length += length;
 }
 
+static void uct_shm_batch_leave_gate(uct_shm_batch_t *batch)
+{
+    if (batch->gate != NULL) {
+        uct_shm_gate_leave(batch->gate);
+        batch->gate = NULL;
+    }
+}
+
 /* Other errors are of memory that the kernel cannot pin, which may be fit for a plain copy. */
 static void uct_shm_cma_heed(uct_shm_lane_t *lane, int error, bool is_put)
 {
@@ -71,6 +79,7 @@ static ssize_t uct_shm_cma_call(uct_shm_lane_t *lane, uct_shm_batch_t *batch, bo
         count + proves, 0);
     int error = errno;
     if (steps_out) {
+        uct_shm_batch_leave_gate(batch); /* a thread in the worker may be waiting for it */
         worker->upcalls->step_in(worker);
     }
     if (done < 0 || (proves && id != lane->super.key.worker_id)) {
@@ -128,12 +137,12 @@ size_t uct_shm_batch_copy(uct_shm_lane_t *lane, uct_shm_batch_t *batch)
     if (batch->region == 0 && (lane->super.watched || lane->rx.slot == NULL)) {
         return 0;
     }
-    uint64_t *gate =
+    batch->gate =
         batch->region != 0 ? &lane->peer->gates[lane->tx.index] : &lane->rx.slot->receiver_gate;
-    uct_shm_gate_enter(gate, ucs_max(batch->region, 1));
+    uct_shm_gate_enter(batch->gate, ucs_max(batch->region, 1));
     if (uct_shm_cma_is_allowed(lane, batch)) {
         done = uct_shm_cma_call(lane, batch, batch->is_put, batch->count);
     }
-    uct_shm_gate_leave(gate);
+    uct_shm_batch_leave_gate(batch);
     return done < 0 ? 0 : (size_t)done;
 }

@@ -14,6 +14,7 @@ typedef struct {
     bool is_for_peer;  /* the peer's transfer: its close waits even for a read */
     bool may_step_out; /* of the worker, during the call */
     uint64_t region;   /* the key of the one that holds every part, or 0 */
+    uint64_t *gate;    /* while it is held */
     uint64_t low, high;
     size_t length;
     unsigned count;
