@@ -318,6 +318,9 @@ struct ibv_ah *ibv_create_ah(struct ibv_pd *pd, struct ibv_ah_attr *attr)
     if (error != 0) {
         return sim_refuse(error);
     }
+    if (home / SIM_MAX_DEVICES == sim_settings.full_host) {
+        return sim_refuse(ENOMEM);
+    }
     struct ibv_ah *ah = sim_is_due(&sim_settings.fail_create) ? NULL : malloc(sizeof(*ah));
     if (ah == NULL) {
         return sim_refuse(ENOMEM);

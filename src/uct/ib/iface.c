@@ -280,11 +280,22 @@ ucs_status_t uct_ib_iface_arm(uct_poller_t *poller, ucs_time_t *deadline)
     return UCS_OK;
 }
 
+static bool uct_ib_iface_is_sending(const uct_ib_iface_t *iface)
+{
+    ucs_list_for_each(uct_ib_lane_t, lane, &iface->lanes, link) {
+        if (!lane->is_closing) {
+            return true;
+        }
+    }
+    return false;
+}
+
 /* Lets sends and farewells leave, with no upcall. A peer has room for all that was sent, so only a
- * silent one uses up the time. */
+ * silent one uses up the time: a short one for a farewell, and the time-out for sends. */
 static void uct_ib_iface_linger(uct_ib_iface_t *iface)
 {
-    ucs_time_t deadline = ucs_time_now() + UCT_IB_LINGER;
+    ucs_time_t start    = ucs_time_now();
+    ucs_time_t deadline = start + UCT_IB_LINGER;
 
     __atomic_store_n(&iface->is_closing, true, __ATOMIC_RELAXED);
     ucs_list_for_each(uct_ib_lane_t, lane, &iface->lanes, link) {
@@ -304,7 +315,10 @@ static void uct_ib_iface_linger(uct_ib_iface_t *iface)
         if (uct_ib_iface_tick(&iface->super.poller, now) == 0) {
             usleep(100);
         }
-        deadline = iface->num_lanes < before ? now + UCT_IB_LINGER : deadline;
+        if (iface->num_lanes < before ||
+            (now - start < iface->port->config.ud_timeout && uct_ib_iface_is_sending(iface))) {
+            deadline = ucs_time_now() + UCT_IB_LINGER;
+        }
     }
 }
 

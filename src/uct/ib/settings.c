@@ -55,6 +55,9 @@ ucs_status_t uct_ib_config_read(const ucs_config_t *config, uct_ib_config_t *set
             status                = ucs_config_fill(config, alone, settings);
         }
     }
+    if (status == UCS_OK && settings->ud_timeout == UCS_OPTION_AUTO) {
+        settings->ud_timeout = 30 * UCS_SEC;
+    }
     for (size_t i = 0; i < ucs_array_size(unfollowed); i++) {
         if ((setting = uct_ib_setting_find(config, unfollowed[i][0], unfollowed[i][1])) != NULL) {
             ucs_warn_distinct("%sUCX_%s=%s is not followed, so packets may take other routes than "

@@ -435,6 +435,30 @@ TEST_F(Ud, AFirstMessageAndItsFlushNeedNoProgressAtThePeer)
     EXPECT_OK(back.wait());
 }
 
+TEST_F(Ud, APeerThatExitsWithoutACleanUpHasAcknowledgedWhatItReceived)
+{
+    Bytes data = pattern(8);
+    Child child([&](const Channel &parent) {
+        Node node(options);
+        parent.send(node.address());
+        for (int i = 0; i < 2; i++) {
+            ASSERT_OK(tag_recv(node, data, 1).wait());
+        }
+        exit(0);
+    });
+
+    sender = std::make_unique<Node>(options);
+    ep     = &sender->connect(child.receive());
+    ASSERT_OK(tag_send(*ep, data, 1).wait());
+    ASSERT_OK(flush(*ep).wait());
+    ASSERT_OK(tag_send(*ep, data, 1).wait());
+    {
+        Pause pause(*sender);
+        ASSERT_EQ(0, child.wait());
+    }
+    EXPECT_OK(flush(*ep).wait());
+}
+
 TEST_F(Ud, AnErrorInTheSendQueueCostsOnlyItsPackets)
 {
     connect();

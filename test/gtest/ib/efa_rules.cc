@@ -174,6 +174,25 @@ RULE(AddressHandles)
     EXPECT_EQ(nullptr, uct_verbs.create_ah(port.pd, &port.route)) << "it is in another zone";
 }
 
+RULE(ADeviceHasOneBudgetOfPagesAndACapForAWritableRegion)
+{
+    Port port;
+    Port other;
+    const size_t huge = 5 * GiB;
+    void *addresses =
+        mmap(nullptr, huge, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+
+    EXPECT_EQ(nullptr, uct_verbs.reg_mr_iova2(port.pd, addresses, huge,
+                                              reinterpret_cast<uintptr_t>(addresses),
+                                              IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE));
+    EXPECT_EQ(EINVAL, errno);
+    efa_set("host", 7);
+    Port far;
+    efa_set("pages", (efa_count("locked_bytes") * 2 / 3 + 4095) / 4096);
+    EXPECT_EQ(nullptr, port.reg(0)) << "its own pages and the other context's count";
+    EXPECT_NE(nullptr, far.reg(0));
+}
+
 RULE(QueueLimits)
 {
     Port port;

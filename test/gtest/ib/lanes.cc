@@ -6,6 +6,8 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <thread>
+
 namespace test
 {
 namespace
@@ -32,6 +34,8 @@ protected:
         far->send(0, {});
         run_until([&] { return !near->messages.empty() && !far->messages.empty(); });
         far->messages.clear();
+        near->flush();
+        far->flush();
     }
 
     void TearDown() override
@@ -109,6 +113,38 @@ TEST_P(Lanes, SilenceEndsAnIdleLaneAfterItsPatienceAndSparesOthers)
     set_link(1, 0, Link::up);
     run_until([&] { return other_far.messages.size() == 2; });
     EXPECT_OK(other.failure);
+}
+
+TEST_P(Lanes, AnIfaceThatClosesWaitsOutAnOutageForItsSends)
+{
+    EfaSetting patient("timeout_ms", 60000);
+
+    set_link(1, 0, Link::silent);
+    near->send(1, {42});
+    std::thread repair([] {
+        usleep(2300000); // longer than a farewell gets
+        set_link(1, 0, Link::up);
+    });
+    a->close_iface();
+    repair.join();
+    run_until([&] { return !far->messages.empty(); });
+}
+
+TEST_P(Lanes, ALongSilenceDrawsOneWarningAndEndsNothing)
+{
+    if (GetParam() != "dc") {
+        GTEST_SKIP() << "it takes 10 s, and the transports share the code";
+    }
+    CapturedOutput output;
+
+    set_link(1, 0, Link::silent);
+    near->send(1, {42});
+    run_until([&] { return usleep(1000) == 0 && output.lines() > 0; });
+    run_for(0.2);
+    set_link(1, 0, Link::up);
+    run_until([&] { return !far->messages.empty(); });
+    EXPECT_TRUE(contains(output.text(), "LID 9 has not answered over ud_verbs/hca_0:1"));
+    EXPECT_EQ(1U, output.lines());
 }
 
 TEST_P(Lanes, APortThatGoesDownEndsALaneWithPatienceAtOnce)

@@ -177,6 +177,7 @@ TEST_F(Srd, PacketsOfADeadPeerDoNotReachItsSuccessor)
     EfaSetting ghosts("ghosts", 1);
     long before = efa_count("ghost_packets");
 
+    options.set("UD_TIMEOUT", "1ms"); // for which a worker that ends waits for its sends
     connect();
     settle();
     {
@@ -306,6 +307,19 @@ TEST_F(Srd, AnOpenThatThePeerHadToDropIsRepeated)
     efa_set("fail_create", 2); // the sender's address handle is the first
     transfer(pattern(8));
     EXPECT_EQ(0, efa_set("fail_create", 0));
+}
+
+TEST_F(Srd, AnOpenThatThePeerCanNeverTakeFails)
+{
+    CapturedOutput output;
+    Bytes data = pattern(8);
+
+    sender = std::make_unique<Node>(options.set("UD_TIMEOUT", "1s"));
+    EfaSetting elsewhere("host", 1);
+    receiver = std::make_unique<Node>(options);
+    ep       = &sender->connect(receiver->address(), UCP_ERR_HANDLING_MODE_PEER);
+    EfaSetting none_left("full_host", 1);
+    EXPECT_EQ(UCS_ERR_UNREACHABLE, tag_send_sync(*ep, data, 1).wait());
 }
 
 TEST_F(Srd, TheRanksOfAHostShareOutItsDevicesAndTheirPages)

@@ -16,12 +16,13 @@
 
 BEGIN_C_DECLS
 
-#define UCT_DGRAM_WINDOW       256
-#define UCT_DGRAM_FIRST_WINDOW 16 /* of congestion */
-#define UCT_DGRAM_SIGNAL_EVERY 64 /* inline messages on UD */
-#define UCT_DGRAM_NOTES        128
-#define UCT_DGRAM_GRH          40   /* before what UD receives */
-#define UCT_DGRAM_RAIL_PLACES  2048 /* in the send queues of all rails */
+#define UCT_DGRAM_WINDOW        256
+#define UCT_DGRAM_FIRST_WINDOW  16 /* of congestion */
+#define UCT_DGRAM_SIGNAL_EVERY  64 /* inline messages on UD */
+#define UCT_DGRAM_MAX_DOUBLINGS 5  /* of a timer's wait */
+#define UCT_DGRAM_NOTES         128
+#define UCT_DGRAM_GRH           40   /* before what UD receives */
+#define UCT_DGRAM_RAIL_PLACES   2048 /* in the send queues of all rails */
 
 /* Of a wr_id. */
 enum {
@@ -76,6 +77,7 @@ typedef struct {
     bool is_running;
     bool is_stopping;
     ucs_list_t ifaces;
+    ucs_list_t link; /* in the process's list */
 } uct_dgram_domain_t;
 
 typedef struct uct_dgram_rail uct_dgram_rail_t;

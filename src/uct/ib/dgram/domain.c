@@ -13,6 +13,33 @@
 #define UCT_DGRAM_SLOW_LOOK  (32 * UCS_MSEC)
 #define UCT_DGRAM_BATCHES    64 /* in one look, so that a worker that returns does not wait long */
 
+static pthread_mutex_t uct_dgram_domains_lock = PTHREAD_MUTEX_INITIALIZER;
+static ucs_list_t uct_dgram_domains           = {&uct_dgram_domains, &uct_dgram_domains};
+
+/* A program may exit right after a receive, with no clean-up. Its peer would wait long for the
+ * acknowledgement that was still to be sent. Another thread, or a parent, may hold any lock. */
+__attribute__((destructor)) static void uct_dgram_acknowledge_at_exit(void)
+{
+    if (pthread_mutex_trylock(&uct_dgram_domains_lock) != 0) {
+        return;
+    }
+    ucs_list_for_each(uct_dgram_domain_t, domain, &uct_dgram_domains, link) {
+        if (uct_ib_port_is_inherited(domain->super.port)) {
+            continue;
+        }
+        pthread_mutex_lock(&domain->lock);
+        ucs_list_for_each(uct_dgram_iface_t, iface, &domain->ifaces, link) {
+            if (iface->is_lossy && uct_dgram_try_lock(iface)) {
+                iface->timer_time = 0;
+                uct_dgram_run_timers(iface, ucs_time_now());
+                uct_dgram_unlock(iface);
+            }
+        }
+        pthread_mutex_unlock(&domain->lock);
+    }
+    pthread_mutex_unlock(&uct_dgram_domains_lock);
+}
+
 void uct_dgram_domain_init(uct_dgram_domain_t *domain)
 {
     pthread_condattr_t attr;
@@ -26,6 +53,11 @@ void uct_dgram_domain_init(uct_dgram_domain_t *domain)
     pthread_condattr_destroy(&attr);
     pthread_mutex_init(&domain->lock, NULL);
     ucs_list_init(&domain->ifaces);
+    ucs_fork_lock(); /* or a child could find the list locked */
+    pthread_mutex_lock(&uct_dgram_domains_lock);
+    ucs_list_add_tail(&uct_dgram_domains, &domain->link);
+    pthread_mutex_unlock(&uct_dgram_domains_lock);
+    ucs_fork_unlock();
 }
 
 void uct_dgram_domain_close(uct_domain_t *base)
@@ -35,6 +67,11 @@ void uct_dgram_domain_close(uct_domain_t *base)
     if (uct_ib_port_is_inherited(domain->super.port)) {
         return;
     }
+    ucs_fork_lock();
+    pthread_mutex_lock(&uct_dgram_domains_lock);
+    ucs_list_del(&domain->link);
+    pthread_mutex_unlock(&uct_dgram_domains_lock);
+    ucs_fork_unlock();
     if (domain->is_running) {
         pthread_mutex_lock(&domain->lock);
         domain->is_stopping = true;

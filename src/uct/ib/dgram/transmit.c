@@ -8,11 +8,10 @@
 #include <errno.h>
 #include <string.h>
 
-#define UCT_DGRAM_MIN_WINDOW    4
-#define UCT_DGRAM_FIRST_WAIT    (8 * UCS_MSEC) /* for an answer; it doubles with each try */
-#define UCT_DGRAM_MAX_DOUBLINGS 5
-#define UCT_DGRAM_CLOSE_TRIES   6
-#define UCT_DGRAM_TIMER_SLICE   2048 /* lanes */
+#define UCT_DGRAM_MIN_WINDOW  4
+#define UCT_DGRAM_FIRST_WAIT  (8 * UCS_MSEC) /* for an answer; it doubles with each try */
+#define UCT_DGRAM_CLOSE_TRIES 6
+#define UCT_DGRAM_TIMER_SLICE 2048 /* lanes */
 
 static uct_ib_op_t *uct_dgram_op_at(ucs_list_t *link)
 {

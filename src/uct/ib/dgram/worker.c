@@ -270,12 +270,15 @@ static ucs_time_t uct_dgram_lane_check(uct_ib_lane_t *base, ucs_time_t now, bool
                                          : lane->num_posted > 0;
     lane->asked_time   = !is_waiting ? 0 : lane->asked_time != 0 ? lane->asked_time : now;
     ucs_time_t silence = is_waiting ? now - lane->asked_time : 0;
-    ucs_time_t waited  = lane->tries <= 1                   ? 0
-                         : iface->is_lossy                  ? silence
-                         : lane->state == UCT_DGRAM_OPENING ? lane->tries * UCS_SEC
-                                                            : 0;
+    ucs_time_t waited =
+        lane->tries <= 1  ? 0
+        : iface->is_lossy ? silence
+        : lane->state == UCT_DGRAM_OPENING
+            ? (ucs_max(lane->tries, UCT_DGRAM_MAX_DOUBLINGS - 1) - (UCT_DGRAM_MAX_DOUBLINGS - 1)) *
+                  UCS_SEC
+            : 0;
     uct_dgram_leave(iface);
-    if (waited > 0 && waited >= (limit == UCS_OPTION_AUTO ? 30 * UCS_SEC : limit)) {
+    if (waited > 0 && waited >= limit) {
         uct_ib_lane_time_out(base, waited);
     }
     return silence;
