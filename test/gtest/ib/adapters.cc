@@ -435,28 +435,23 @@ TEST_F(Ud, AFirstMessageAndItsFlushNeedNoProgressAtThePeer)
     EXPECT_OK(back.wait());
 }
 
-TEST_F(Ud, APeerThatExitsWithoutACleanUpHasAcknowledgedWhatItReceived)
+TEST_F(Ud, APeerThatExitsWithoutACleanUpSaysSo)
 {
     Bytes data = pattern(8);
     Child child([&](const Channel &parent) {
         Node node(options);
         parent.send(node.address());
-        for (int i = 0; i < 2; i++) {
-            ASSERT_OK(tag_recv(node, data, 1).wait());
-        }
+        parent.await();
         exit(0);
     });
 
     sender = std::make_unique<Node>(options);
-    ep     = &sender->connect(child.receive());
+    ep     = &sender->connect(child.receive(), UCP_ERR_HANDLING_MODE_PEER);
     ASSERT_OK(tag_send(*ep, data, 1).wait());
     ASSERT_OK(flush(*ep).wait());
-    ASSERT_OK(tag_send(*ep, data, 1).wait());
-    {
-        Pause pause(*sender);
-        ASSERT_EQ(0, child.wait());
-    }
-    EXPECT_OK(flush(*ep).wait());
+    child.notify();
+    progress_until([&] { return ep->errors > 0; });
+    EXPECT_EQ(UCS_ERR_CONNECTION_RESET, ep->error);
 }
 
 TEST_F(Ud, AnErrorInTheSendQueueCostsOnlyItsPackets)

@@ -8,17 +8,48 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define UCT_DGRAM_ABSENCE    (2 * UCS_MSEC) /* without progress, after which the thread steps in */
-#define UCT_DGRAM_QUICK_LOOK UCS_MSEC
-#define UCT_DGRAM_SLOW_LOOK  (32 * UCS_MSEC)
-#define UCT_DGRAM_BATCHES    64 /* in one look, so that a worker that returns does not wait long */
+#define UCT_DGRAM_ABSENCE       (2 * UCS_MSEC) /* without progress, after which the thread steps in */
+#define UCT_DGRAM_QUICK_LOOK    UCS_MSEC
+#define UCT_DGRAM_SLOW_LOOK     (32 * UCS_MSEC)
+#define UCT_DGRAM_FAREWELL_TIME UCS_SEC
+#define UCT_DGRAM_BATCHES       64 /* in one look, so that a worker that returns does not wait long */
 
 static pthread_mutex_t uct_dgram_domains_lock = PTHREAD_MUTEX_INITIALIZER;
 static ucs_list_t uct_dgram_domains           = {&uct_dgram_domains, &uct_dgram_domains};
 
-/* A program may exit right after a receive, with no clean-up. Its peer would wait long for the
- * acknowledgement that was still to be sent. Another thread, or a parent, may hold any lock. */
-__attribute__((destructor)) static void uct_dgram_acknowledge_at_exit(void)
+static bool uct_dgram_iface_has_posted_notes(const uct_dgram_iface_t *iface)
+{
+    for (unsigned i = 0; i < UCT_DGRAM_NOTES; i++) {
+        if (iface->notes[i].queue_places > 0) {
+            return true;
+        }
+    }
+    return false;
+}
+
+/* One CLOSE for each lane, which also acknowledges its last messages. */
+static void uct_dgram_iface_bid_farewell(uct_dgram_iface_t *iface)
+{
+    struct ibv_wc completions[UCT_IB_BATCH];
+    ucs_time_t deadline = ucs_time_now() + UCT_DGRAM_FAREWELL_TIME;
+
+    for (uint32_t i = 0; i <= iface->super.number_mask; i++) {
+        uct_dgram_lane_t *lane = (uct_dgram_lane_t *)iface->super.by_number[i];
+        if (lane != NULL && lane->state == UCT_DGRAM_JOINED) {
+            uct_dgram_lane_fail(lane, UCT_DGRAM_CAUSE_PEER_CLOSED, 0);
+            lane->state = UCT_DGRAM_CLOSED;
+            uct_dgram_lane_say(lane, UCT_DGRAM_CLOSE);
+        }
+    }
+    do {
+        uct_dgram_handle(iface, completions,
+                         ibv_poll_cq(iface->super.cq, UCT_IB_BATCH, completions), true);
+    } while ((!ucs_list_is_empty(&iface->ready) || uct_dgram_iface_has_posted_notes(iface)) &&
+             ucs_time_now() < deadline);
+}
+
+/* Nothing tells a UD peer of a process that exits with no clean-up, and it would wait long. */
+__attribute__((destructor)) static void uct_dgram_close_at_exit(void)
 {
     if (pthread_mutex_trylock(&uct_dgram_domains_lock) != 0) {
         return;
@@ -30,8 +61,7 @@ __attribute__((destructor)) static void uct_dgram_acknowledge_at_exit(void)
         pthread_mutex_lock(&domain->lock);
         ucs_list_for_each(uct_dgram_iface_t, iface, &domain->ifaces, link) {
             if (iface->is_lossy && uct_dgram_try_lock(iface)) {
-                iface->timer_time = 0;
-                uct_dgram_run_timers(iface, ucs_time_now());
+                uct_dgram_iface_bid_farewell(iface);
                 uct_dgram_unlock(iface);
             }
         }
