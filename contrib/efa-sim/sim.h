@@ -1,5 +1,5 @@
 /* Software RDMA devices: a preloaded stand-in for libibverbs and libefa. By its profile, a device
- * is an EFA, or an adapter with RC and UD queue pairs. See docs/rdma.md.
+ * is an EFA, or an adapter with RC and UD queue pairs. See README.md.
  *
  * Processes share one file, the fabric, with every receive queue, completion queue and key. The
  * process that posts a work request carries it out, from a thread of its own or while it polls, and
