@@ -58,6 +58,10 @@ class Bench:
     def ucp_contenders(self, row: Row) -> dict[str, Command]:
         name = "scale" if row.group == "scale" else "pair"
         program = [self.build("gcc", f"{name}.c", name, "-lucp", "-lpthread")]
+        if row.group == "failover":
+            settings = SETTINGS[row.group] | {"LD_LIBRARY_PATH": str(self.lib)}
+            switches = {"ours": "y"} if row.limit is not None else {"ours": "y", "ours-without": "n"}
+            return {name: (program, settings | {"UCX_LANEWAY_FAILOVER": on}) for name, on in switches.items()}
         libraries = {"ours": str(self.lib)}
         if self.conda:
             libraries["ucx-1.22"] = str(self.conda / "lib")

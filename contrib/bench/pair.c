@@ -1,7 +1,8 @@
 /* One two-process measurement through the public UCP API, whichever libucp is loaded.
- * Usage: pair CASE SIZE; prints ns per operation. */
+ * Usage: pair CASE SIZE; prints ns per operation, or for a case whose name says so, ms. */
 #include "placement.h"
 #include "session.h"
+#include "two_links.h"
 
 #include <pthread.h>
 #include <sys/socket.h>
@@ -338,6 +339,21 @@ static void startup(void)
     close_pair();
 }
 
+/* From just before the link in use is cut, until a round trip has been made again. */
+static double recovery_ms(bool is_silent)
+{
+    for (int i = 0; i < 1000; i++) {
+        tag_lat();
+    }
+    int link     = busier_link();
+    double start = now_ns();
+    if (rank == 0) {
+        cut_link(link, is_silent);
+    }
+    tag_lat();
+    return (now_ns() - start) / 1e6;
+}
+
 static void use_iov(void)
 {
     static ucp_dt_iov_t pieces[2][IOV_PIECES];
@@ -475,6 +491,8 @@ int main(int argc, char **argv)
                  {"put_batch", expose_blocks, put_batch, BATCH_BLOCKS, 1},
                  {"get_batch", expose_blocks, get_batch, BATCH_BLOCKS, 1},
                  {"tag_threads", start_second_thread, tag_threads, 2 * THREAD_WINDOW, 0},
+                 {"silent_loss_ms", NULL, NULL, 1, 0},
+                 {"link_down_ms", NULL, NULL, 1, 0},
                  {"startup", NULL, startup, 1, 0}};
     int pair[2], which = 0, status;
 
@@ -489,6 +507,9 @@ int main(int argc, char **argv)
     is_crowded = getenv("BENCH_ONE_CORE") != NULL;
     pin(is_crowded ? 0 : rank);
     alarm(30);
+    if (getenv("BENCH_TWO_LINKS") != NULL) {
+        join_by_two_links(rank, oob);
+    }
     size = strtoul(argv[2], NULL, 0);
     src  = new_buffer(size);
     dst  = memset(new_buffer(size), 0, size);
@@ -501,6 +522,10 @@ int main(int argc, char **argv)
     double cost        = 0;
     if (step == startup) {
         cost = median_ns(step, 1, 1);
+    } else if (step == NULL) {
+        open_pair();
+        cost = recovery_ms(strcmp(argv[1], "silent_loss_ms") == 0);
+        trade("", 1);
     } else {
         open_pair();
         if (cases[which].prepare) {

@@ -11,6 +11,7 @@ SETTINGS: dict[str, dict[str, str]] = {
     "net": {"UCX_TLS": "tcp,self"},
     "batch": {},
     "whole": {},
+    "failover": {"UCX_TLS": "tcp", "BENCH_TWO_LINKS": "1"},
     "shm": {},
     "err": {"BENCH_PEER_ERRORS": "1"},
     "tcp": {"UCX_TLS": "tcp"},
@@ -139,6 +140,14 @@ ROWS += [
     Row("hpcc", "MPIRandomAccess_GUPs", 0),
 ]
 ROWS += [Row("netpipe", "lat", size, most_rounds=3) for size in (8, 4 * KIB, 64 * KIB, MIB)]
+# The peer of these is Laneway without failover.
+ROWS += [
+    Row("failover", "tag_lat", 8, target=0.9),
+    Row("failover", "tag_bw", 8, target=0.9),
+    Row("failover", "tag_bw", MIB, target=0.97),
+    Row("failover", "silent_loss_ms", 8, limit=2000),
+    Row("failover", "link_down_ms", 8, limit=100),
+]
 # A whole program's size is its number of ranks.
 ROWS += [Row("whole", case, ranks, most_rounds=3) for case in ("MPIFFT_Gflops", "PTRANS_GBs", "lammps")
          for ranks in (2, 16)]

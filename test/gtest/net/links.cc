@@ -220,7 +220,7 @@ TEST_F(Tcp, ADeviceThatGoesDownEndsALaneWithPatienceInOneCheck)
     });
 }
 
-TEST_F(Tcp, EachLaneKeepsToItsOwnDevice)
+TEST_F(Tcp, EachRailKeepsToItsOwnDeviceAndLosingOneCostsOnlyBandwidth)
 {
     for (bool shares_subnet : {false, true}) {
         in_own_network([&] {
@@ -233,13 +233,23 @@ TEST_F(Tcp, EachLaneKeepsToItsOwnDevice)
             Node near(options.set("NET_DEVICES", "near*").set("MAX_RNDV_RAILS", "2"));
             Endpoint &ep = near.connect(far->address());
             Bytes sent   = pattern(4 * MiB), received(sent.size());
-            for (int i = 0; i < 4; i++) {
+            CapturedOutput log; // of the loss
+            for (int i = 0; i < 6; i++) {
+                sent       = pattern(sent.size(), i);
                 Op receive = tag_recv(*far, received, 1);
-                ASSERT_OK(tag_send(ep, sent, 1).wait());
+                Op send    = tag_send(ep, sent, 1);
+                if (i == 4) {
+                    EXPECT_GT(bytes_sent("near0"), 2 * MiB);
+                    size_t before = bytes_sent("near1");
+                    EXPECT_GT(before, 2 * MiB);
+                    progress_until(
+                        [&] { return bytes_sent("near1") > before + 1000 || send.done(); });
+                    hosts.run(false, 1, "ip link set $dev down");
+                }
+                ASSERT_OK(send.wait());
                 ASSERT_OK(receive.wait());
+                ASSERT_TRUE(same(sent, received));
             }
-            EXPECT_GT(bytes_sent("near0"), 2 * MiB);
-            EXPECT_GT(bytes_sent("near1"), 2 * MiB);
         });
     }
 }
