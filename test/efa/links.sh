@@ -5,7 +5,7 @@ cuts=${LANEWAY_CUTS:-2}
 
 # through_cuts TLS DEVICES STARTED LAUNCHER PROGRAM: a lane must have moved, not merely waited
 through_cuts() {
-    local status rank="exec $laneway_run $5"
+    local status rank="exec ${laneway_run:?} $5"
     if [[ -n ${VERBS_LAB-} ]]; then
         rank="UCX_NET_DEVICES=rxe\$OMPI_COMM_WORLD_RANK:1,lo UCX_RC_SETUP_DEVICE=lo $rank"
     fi
