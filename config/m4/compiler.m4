@@ -30,6 +30,16 @@ AS_IF([test "$enable_debug" = yes || test "$enable_sanitizer" != no],
 
 AC_DEFUN([LANEWAY_COMPILER_FLAGS], [
 WARNING_FLAGS="-Wall -Wextra -Wno-unused-parameter -Wno-missing-field-initializers"
+# Two false alarms. gcc 8 objects to a local variable named main. On aarch64, where taking a lock is
+# a call, gcc loses track of which fields of a parameter block its mask guards.
+AC_COMPILE_IFELSE([AC_LANG_SOURCE([[
+#if defined(__clang__) || __GNUC__ > 8
+#error
+#endif]])], [WARNING_FLAGS="$WARNING_FLAGS -Wno-main"])
+AC_COMPILE_IFELSE([AC_LANG_SOURCE([[
+#if defined(__clang__) || !defined(__aarch64__)
+#error
+#endif]])], [WARNING_FLAGS="$WARNING_FLAGS -Wno-maybe-uninitialized"])
 AS_IF([test "$enable_werror" = yes], [WARNING_FLAGS="$WARNING_FLAGS -Werror"])
 AC_SUBST([WARNING_FLAGS])
 
