@@ -307,11 +307,7 @@ static bool ucp_failover_admit(uct_lane_t *lane, const ucp_wire_resume_t *resume
         in->lane == conn->lane && lane != conn->lane ? conn->failover->epoch : in->epoch;
     if (in->peer_token != 0 &&
         (in->peer_token != resume->token || !ucp_epoch_is_later(resume->epoch, least))) {
-        if (lane == conn->lane) {
-            ucp_conn_abort(conn, UCS_ERR_CONNECTION_RESET);
-        } else {
-            ucp_failover_retire(conn->failover, lane);
-        }
+        ucp_failover_on_failed(lane, UCS_ERR_CONNECTION_RESET);
         return false;
     }
     if (resume->first > in->received || resume->token == 0) {
