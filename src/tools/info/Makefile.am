@@ -7,7 +7,8 @@ ucx_info_SOURCES = \
     src/tools/info/facts.c \
     src/tools/info/info.h \
     src/tools/info/main.c \
-    src/tools/info/objects.c
+    src/tools/info/objects.c \
+    src/tools/info/waiting.c
 
 dist_man_MANS        += src/tools/info/ucx_info.1
 dist_completion_DATA += src/tools/info/completion/ucx_info

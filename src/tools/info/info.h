@@ -40,4 +40,7 @@ int info_check(const info_command_t *command);
 /* Opens what the settings select. Close the domains, then destroy the result. */
 ucs_config_t *info_open_domains(uct_domain_list_t *domains);
 
+/* Returns the exit status. */
+int info_print_waiting(unsigned pid);
+
 #endif

@@ -9,13 +9,15 @@
 
 enum {
     INFO_OPTION_CHECK = 256,
-    INFO_OPTION_JSON
+    INFO_OPTION_JSON,
+    INFO_OPTION_WAITING
 };
 
 static const char info_usage[] =
     "Usage: ucx_info OPTION...\n\n"
     "  --check      try every transport between two processes, and look for faults;\n"
     "               the status is 0 if all is well, 1 after a warning, 2 after a failure\n"
+    "  --waiting PID  that process's operations that have waited 10 s, and for whom\n"
     "  -v           version\n"
     "  -b           build configuration\n"
     "  -s           this host\n"
@@ -110,6 +112,7 @@ int main(int argc, char **argv)
 {
     static const struct option words[] = {{"check", no_argument, NULL, INFO_OPTION_CHECK},
                                           {"json", no_argument, NULL, INFO_OPTION_JSON},
+                                          {"waiting", required_argument, NULL, INFO_OPTION_WAITING},
                                           {"version", no_argument, NULL, 'v'},
                                           {"help", no_argument, NULL, 'h'},
                                           {0}};
@@ -125,6 +128,9 @@ int main(int argc, char **argv)
 
     while ((option = tool_next_option(argc, argv, ":vbsdt:cfaCF:pwem:u:P:D:n:N:hyTMA:6", words)) !=
            -1) {
+        if (option == INFO_OPTION_WAITING) {
+            return info_print_waiting((unsigned)tool_number("--waiting", optarg, 1, INT32_MAX));
+        }
         checks |= option == INFO_OPTION_CHECK;
         command.is_json |= option == INFO_OPTION_JSON;
         if (option < INFO_OPTION_CHECK) {

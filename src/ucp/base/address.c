@@ -5,6 +5,8 @@
 #include <ucs/sys/hashing.h>
 
 #include <stdlib.h>
+#include <sys/utsname.h>
+#include <unistd.h>
 
 static const ucp_seal_kind_t ucp_address_kind = {
     "\xf7LWA", "worker address", sizeof(ucp_address_body_t), UCP_MAX_ADDRESS - sizeof(ucp_seal_t)};
@@ -55,7 +57,11 @@ ucs_status_t ucp_address_pack(const ucp_worker_t *worker, bool network_only,
     ucp_address_body_t *body = (ucp_address_body_t *)(buffer + sizeof(ucp_seal_t));
     size_t length            = sizeof(ucp_seal_t) + sizeof(*body);
 
-    *body = (ucp_address_body_t){worker->uct.id, worker->uct.secret, ucs_host_id(), 0};
+    struct utsname host = {0};
+    uname(&host);
+    *body =
+        (ucp_address_body_t){worker->uct.id, worker->uct.secret, ucs_host_id(), (uint32_t)getpid()};
+    memcpy(body->host_name, host.nodename, strnlen(host.nodename, sizeof(body->host_name)));
     for (unsigned i = 0; i < worker->num_ifaces; i++) {
         const uct_iface_t *iface   = worker->ifaces[i];
         ucp_address_entry_t *entry = (ucp_address_entry_t *)(buffer + length);

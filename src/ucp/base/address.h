@@ -33,6 +33,8 @@ typedef struct {
     uint64_t worker_id;
     uint64_t secret;
     uint64_t host_id;
+    uint32_t pid; /* these two are only for people */
+    char host_name[12];
     uint8_t num_entries;
     uint8_t entries[];
 } UCP_WIRE ucp_address_body_t;

@@ -149,6 +149,7 @@ struct ucp_request {
             uint8_t state;
             uint8_t queue;       /* which table of posted receives */
             uint8_t send_flags;  /* for the transport; set by ucp_request_prepare */
+            uint8_t sightings;   /* by core/waits.c */
             ucs_status_t result; /* the outcome so far */
             ucs_status_t status; /* what the caller sees; stored last */
         };

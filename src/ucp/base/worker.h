@@ -92,6 +92,8 @@ typedef struct ucp_worker {
     ucs_list_t alarms;                       /* connections that wait for a time */
     struct ucp_ended_streams *ended_streams; /* of failover */
     unsigned dumps_seen;
+    ucs_time_t next_watch; /* for operations that wait long */
+    int waits_fd;          /* lists those; -1 while there are none */
     int signal_fd;
     ucs_thread_mode_t thread_mode;
     uint64_t client_id;

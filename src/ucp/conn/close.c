@@ -23,8 +23,8 @@ void ucp_conn_take_leave(ucp_conn_t *conn)
 static bool ucp_conn_sign_off(ucp_conn_t *conn)
 {
     /* A server or client expects its error handler to tell it that the other has left. */
-    bool ends_alone =
-        (conn->ep->channel & UCP_CHANNEL_CLIENT_SERVER) || conn->state == UCP_CONN_IDLE;
+    bool ends_alone = (conn->ep->channel & UCP_CHANNEL_CLIENT_SERVER) ||
+                      (conn->state == UCP_CONN_IDLE && conn->peer_serial == 0);
 
     /* Once the peer has heard this, it may use the channel again. Its new lane can be told from a
      * first one only by a connection that has heard the old end. */

@@ -1,4 +1,4 @@
-/* What a worker does by the clock: giving memory back, and printing its state on a signal. */
+/* What a worker does by the clock: giving memory back, and telling what it waits for. */
 #include "core.h"
 
 #include <ucs/debug/signals.h>
@@ -30,6 +30,7 @@ static unsigned ucp_chores_tick(uct_poller_t *poller, ucs_time_t now)
         ucp_worker_print_info(worker, stderr);
     }
     ucp_chores_trim(worker);
+    ucp_waits_watch(worker, now);
     uct_poller_schedule(poller,
                         now + (ucs_debug_dump_enabled() ? UCP_SIGNAL_PERIOD : UCP_CHORE_PERIOD));
     return 0;

@@ -14,6 +14,10 @@ void ucp_chores_start(ucp_worker_t *worker);
 /* info.c: tells of each new path. */
 extern const ucp_feature_t ucp_info_feature;
 
+/* waits.c */
+void ucp_waits_watch(ucp_worker_t *worker, ucs_time_t now);
+void ucp_waits_withdraw(ucp_worker_t *worker);
+
 /* dump.c */
 void ucp_dump_last_words(ucp_worker_t *worker);
 

@@ -23,6 +23,11 @@ static bool ucp_listing_has_room(ucp_listing_t *listing)
     return listing->count <= UCP_DUMP_LINES;
 }
 
+static void ucp_dump_count(ucs_hash_node_t *node, void *listing)
+{
+    ((ucp_listing_t *)listing)->count++;
+}
+
 static void ucp_dump_receive(ucs_hash_node_t *node, void *arg)
 {
     const ucp_request_t *request = ucs_container_of(node, ucp_request_t, node);
@@ -39,16 +44,10 @@ static void ucp_dump_tags(const ucp_tag_match_t *tags, FILE *stream)
 {
     ucp_listing_t listing = {stream, 0};
 
-    fprintf(stream, "#   posted receives: %zu\n", ucp_tag_count_posted(tags));
-    for (unsigned i = 0; i < UCP_TAG_TABLES; i++) {
-        ucs_hash_visit(&tags->tables[i].hash, ucp_dump_receive, &listing);
-    }
-    ucs_list_for_each(ucp_request_t, request, &tags->overflow, link) {
-        ucp_dump_receive(&request->node, &listing);
-    }
-    ucs_list_for_each(ucp_request_t, request, &tags->recent, link) {
-        ucp_dump_receive(&request->node, &listing);
-    }
+    ucp_tag_visit_posted(tags, ucp_dump_count, &listing);
+    fprintf(stream, "#   posted receives: %zu\n", listing.count);
+    listing.count = 0;
+    ucp_tag_visit_posted(tags, ucp_dump_receive, &listing);
     listing.count = 0;
     fprintf(stream, "#   unexpected messages: %zu\n", ucs_list_length(&tags->unexpected));
     ucs_list_for_each(ucp_desc_t, desc, &tags->unexpected, link) {

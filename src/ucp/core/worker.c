@@ -122,6 +122,7 @@ ucs_status_t ucp_worker_create(ucp_context_h context, const ucp_worker_params_t 
     worker->am_alignment = ucs_max(alignment, 1);
     worker->client_id    = ucp_field(params, UCP_WORKER_PARAM_FIELD_CLIENT_ID, client_id, 0);
     worker->signal_fd    = -1;
+    worker->waits_fd     = -1;
     ucp_entity_name(worker->name, ucp_field(params, UCP_WORKER_PARAM_FIELD_NAME, name, NULL),
                     worker);
     ucs_list_init(&worker->dirty);
@@ -156,6 +157,7 @@ void ucp_worker_destroy(ucp_worker_h worker)
     ucp_worker_delist(worker);
     ucp_report_visits(worker, NULL);
     ucp_dump_last_words(worker);
+    ucp_waits_withdraw(worker);
     ucp_worker_visit_conns(worker, ucp_conn_part);
     if (worker->twin_iface != NULL) {
         uct_iface_close(worker->twin_iface);

@@ -72,18 +72,12 @@ void ucp_tag_match_cleanup(ucp_worker_t *worker)
             ucp_data_finish(&desc->request->data, UCS_ERR_CANCELED);
         }
     }
+    ucp_tag_visit_posted(tags, ucp_tag_abandon_posted, NULL);
     for (unsigned i = 0; i < UCP_TAG_TABLES; i++) {
-        ucs_hash_drain(&tags->tables[i].hash, ucp_tag_abandon_posted, NULL);
         ucs_hash_cleanup(&tags->tables[i].hash);
     }
     for (unsigned i = 0; i < UCP_TAG_INDEXES; i++) {
         ucs_hash_cleanup(&tags->indexes[i].hash);
-    }
-    ucs_list_for_each(ucp_request_t, request, &tags->overflow, link) {
-        ucp_tag_abandon_posted(&request->node, NULL);
-    }
-    ucs_list_for_each(ucp_request_t, request, &tags->recent, link) {
-        ucp_tag_abandon_posted(&request->node, NULL);
     }
 }
 
@@ -173,19 +167,18 @@ ucp_request_t *ucp_tag_take_posted(ucp_tag_match_t *tags, ucp_tag_t tag)
     return request;
 }
 
-static void ucp_tag_count_node(ucs_hash_node_t *node, void *count)
+void ucp_tag_visit_posted(const ucp_tag_match_t *tags, void (*visit)(ucs_hash_node_t *, void *),
+                          void *arg)
 {
-    ++*(size_t *)count;
-}
-
-size_t ucp_tag_count_posted(const ucp_tag_match_t *tags)
-{
-    size_t count = ucs_list_length(&tags->overflow) + ucs_list_length(&tags->recent);
-
     for (unsigned i = 0; i < UCP_TAG_TABLES; i++) {
-        ucs_hash_visit(&tags->tables[i].hash, ucp_tag_count_node, &count);
+        ucs_hash_visit(&tags->tables[i].hash, visit, arg);
     }
-    return count;
+    ucs_list_for_each(ucp_request_t, request, &tags->overflow, link) {
+        visit(&request->node, arg);
+    }
+    ucs_list_for_each(ucp_request_t, request, &tags->recent, link) {
+        visit(&request->node, arg);
+    }
 }
 
 /* Without memory, every index goes: they only save time. */

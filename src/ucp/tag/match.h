@@ -43,7 +43,8 @@ void ucp_tag_match_cleanup(ucp_worker_t *worker);
 ucp_request_t *ucp_tag_take_posted(ucp_tag_match_t *tags, ucp_tag_t tag);
 
 void ucp_tag_unpost(ucp_tag_match_t *tags, ucp_request_t *request);
-size_t ucp_tag_count_posted(const ucp_tag_match_t *tags);
+void ucp_tag_visit_posted(const ucp_tag_match_t *tags, void (*visit)(ucs_hash_node_t *, void *),
+                          void *arg);
 
 UCS_INLINE bool ucp_tag_none_posted(const ucp_tag_match_t *tags)
 {

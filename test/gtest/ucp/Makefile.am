@@ -5,9 +5,12 @@ gtest_ucp_SOURCES = \
     test/gtest/ucp/am.cc \
     test/gtest/ucp/api_test.cc test/gtest/ucp/api_test.h \
     test/gtest/ucp/connect.cc \
+    test/gtest/ucp/defaults.cc \
+    test/gtest/ucp/failover.cc \
     test/gtest/ucp/failure.cc \
     test/gtest/ucp/info.cc \
     test/gtest/ucp/invariants.cc \
+    test/gtest/ucp/progress.cc \
     test/gtest/ucp/raw.c test/gtest/ucp/raw.h \
     test/gtest/ucp/rma.cc \
     test/gtest/ucp/scale.cc \

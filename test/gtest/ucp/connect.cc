@@ -1,5 +1,6 @@
 // Clients and servers, worker addresses, and strangers on our ports.
 #include "api_test.h"
+#include "raw.h"
 
 #include <ucp/base/address.h>
 #include <ucs/net/socket.h>
@@ -267,6 +268,40 @@ TEST_P(ClientServer, AClientOfAnotherVersionIsToldAndASilentOneDroppedAfterAMinu
     EXPECT_TRUE(requests.empty());
     close(silent);
     close(newer);
+}
+
+TEST_P(ClientServer, AWorkerMayAcceptItsOwnRequest)
+{
+    ASSERT_OK(listen());
+    Endpoint &client = dial(receiver());
+    Endpoint &server = accept(receiver());
+    converse(client, server);
+    transfer(server, receiver(), MiB);
+    ASSERT_OK(flush_close(client).wait());
+    EXPECT_EQ(UCS_ERR_CONNECTION_RESET, await_error(server));
+}
+
+TEST_P(ClientServer, AServerThatNamesNoModeHasItsClients)
+{
+    ASSERT_OK(listen());
+    Endpoint &client       = dial(sender());
+    ucp_ep_params_t params = {};
+    params.field_mask      = UCP_EP_PARAM_FIELD_CONN_REQUEST;
+    params.conn_request    = next_request();
+    ucp_ep_h server;
+    ASSERT_OK(ucp_ep_create(receiver().worker, &params, &server));
+    transfer(client, receiver());
+    EXPECT_OK(force_close(server).wait()); // which only peer error handling allows
+    EXPECT_EQ(UCS_ERR_CONNECTION_RESET, await_error(client));
+}
+
+TEST_P(ClientServer, AClientWhoseDialRunsOutTriesAgain)
+{
+    ASSERT_OK(listen());
+    Endpoint &client = dial(sender());
+    raw_age_handshake(client, 100 * UCS_SEC); // as if the client had computed for that long
+    converse(client, accept(receiver()));
+    EXPECT_TRUE(requests.empty());
 }
 
 TEST_P(ClientServer, TheOldHandlerIsGivenAnEndpoint)

@@ -68,9 +68,19 @@ TEST_P(ShortCopies, AreMadeGoodWithMessages)
     Key key(ep(), region);
     fake_host.copy_bytes = 10000;
     for (size_t size : {20000, 3000000}) {
-        fake_host.cut_calls = 0;
         use_every_protocol(region, key, size);
-        EXPECT_GE(fake_host.cut_calls, 5u); // three rendezvous, a put and a get
+        // A sender that polls may serve all that with no cross-memory copy. An idle one cannot.
+        Bytes data          = pattern(size), dest(size);
+        Op send             = tag_send(ep(), data, 9), recv;
+        fake_host.cut_calls = 0;
+        {
+            Pause idle(sender());
+            recv = tag_recv(receiver(), dest, 9);
+            progress_until([&] { return fake_host.cut_calls > 0; });
+        }
+        ASSERT_OK(recv.wait());
+        ASSERT_OK(send.wait());
+        EXPECT_TRUE(same(data, dest));
     }
 }
 

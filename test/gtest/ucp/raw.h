@@ -11,6 +11,11 @@ extern "C" {
 /* The endpoint has its lane. */
 ucs_status_t raw_send(ucp_ep_h ep, uint8_t id, const void *data, size_t length);
 
+// Moves a client's dial into the past.
+void raw_age_handshake(ucp_ep_h client, uint64_t nanoseconds);
+
+size_t raw_kept_for_replay(ucp_ep_h ep);
+
 #ifdef __cplusplus
 }
 #endif

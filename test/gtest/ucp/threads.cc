@@ -223,3 +223,29 @@ TEST_P(ThreadedServer, AcceptsClientsFromAnyThread)
     ucp_listener_destroy(listener);
     EXPECT_EQ(5 * COUNT, accepted);
 }
+
+// The word is the caller's again once the unmap returns, whatever the worker's thread was doing.
+TEST_P(Threads, AnUnmapWaitsForAPeersWriteInAnotherThread)
+{
+    if (GetParam().name == "env" || is_self()) {
+        GTEST_SKIP() << "only messages from another worker are meant";
+    }
+    options.thread_mode(UCS_THREAD_MODE_MULTI);
+    warm_up();
+    Background serving(receiver());
+    for (int round = 0; round < 100; round++) {
+        uint64_t word = 0;
+        Region region(receiver(), map_params(&word, sizeof(word)));
+        Key key(ep(), region);
+        uint64_t address = region.address();
+        for (int i = 0; i < 200; i++) {
+            ASSERT_OK(ucp_atomic_add64(ep(), 1, address, key));
+        }
+        progress_until([&] { return __atomic_load_n(&word, __ATOMIC_RELAXED) > 0; });
+        region.unmap();
+        uint64_t at_unmap = word;
+        flush(ep()).wait();
+        ASSERT_EQ(at_unmap, word);
+    }
+    log.take(); // of the refused ones
+}
