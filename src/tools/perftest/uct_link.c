@@ -118,9 +118,8 @@ static ucs_status_t perf_uct_message(perf_uct_t *uct, uint8_t id, size_t size)
 {
     const perf_link_t *link = &uct->super;
     uint8_t header_length   = (uint8_t)ucs_min(size, sizeof(uint64_t));
-    uct_message_t message   = {.id            = id,
-                               .flags         = link->window > 1 && id == PERF_ID_DATA ? UCT_SEND_MORE
-                                                                                       : UCT_SEND_NOW,
+    uct_message_t message   = {.id    = id,
+                               .flags = link->window > 1 && id == PERF_ID_DATA ? UCT_SEND_MORE : 0,
                                .header_length = header_length,
                                .header        = link->source.view,
                                .payload       = link->source.view + header_length,

@@ -143,7 +143,6 @@ UCS_INLINE void uct_completion_done(uct_completion_t *comp, ucs_status_t status)
 }
 
 enum {
-    UCT_SEND_NOW  = UCS_BIT(1),
     UCT_SEND_MORE = UCS_BIT(0) /* more sends follow: it may be held back until progress */
 };
 
