@@ -282,6 +282,32 @@ PAIR_TEST(DevicePath, AFenceOrdersPutsAndAFlagOnTheHostFollowsItsData, plain())
     }
 }
 
+// The two would arrive in one progress call, and the copy ends only for one who waits for it.
+SIM_PAIR_TEST(DevicePath, AFenceHoldsAMessageUntilTheDeviceHasThePut, plain())
+{
+    Window data(side, Kind::device, Bytes(3000));
+    Bytes fresh = pattern(3000);
+    side.transfer(GpuBuffer(Kind::host, 8), 2); // connects
+    side.meet();
+    if (side.is_first) {
+        Ops ops;
+        ops.push_back(put(side.ep, fresh, data.remote, data.key));
+        ucp_worker_fence(side.node.worker);
+        ops.push_back(tag_send(side.ep, Bytes(), 1));
+        settle();
+        side.other.notify();
+        EXPECT_OK(wait_all(ops));
+    } else {
+        Op told = tag_recv(side.node, Bytes(), 1);
+        told.then([&] { EXPECT_TRUE(same(fresh, data.buffer.contents())); });
+        cudaSimHold(1);
+        side.other.await_without_progress();
+        EXPECT_OK(told.wait());
+        cudaSimHold(0);
+    }
+    side.meet();
+}
+
 PAIR_TEST(Device, AtomicsTakeTargetsOperandsAndRepliesOnIt, plain())
 {
     auto word = [](uint64_t value, size_t size) {
@@ -407,12 +433,21 @@ PAIR_TEST(DevicePath, AFencedPutSendsWhatAGetBeforeItBrought, plain())
     Window window(side, Kind::device, pattern(3 * block));
     Param more = Param().with(UCP_OP_ATTR_FLAG_MULTI_SEND);
     Ops ops;
+    side.transfer(GpuBuffer(Kind::host, 8), 2); // connects
+    side.meet();
+    if (!side.is_first) {
+        side.other.await_without_progress(); // so that the other's get is slow
+    }
     ops.push_back(get(side.ep, local.part(0, block), window.remote, window.key, more));
     ops.push_back(put(side.ep, local.part(block, block), window.remote + block, window.key, more));
     ucp_worker_fence(side.node.worker);
     ops.push_back(put(side.ep, local.part(0, block), window.remote + 2 * block, window.key, more));
     ucp_worker_fence(side.node.worker);
     ops.push_back(tag_send(side.ep, Bytes(), 1));
+    if (side.is_first) {
+        settle();
+        side.other.notify();
+    }
     Op told = tag_recv(side.node, Bytes(), 1);
     told.then([&] { EXPECT_TRUE(same(pattern(block), &window.buffer.contents()[2 * block])); });
     EXPECT_OK(told.wait());

@@ -121,3 +121,36 @@ TEST_P(Failover, ALostRailCostsOnlyBandwidthInAnyMode)
         EXPECT_EQ(0, ep.errors);
     }
 }
+
+// Until the target has closed the lost rail, what was given up on it may still land.
+TEST_P(Failover, APutGoesAgainOnlyAfterTheTargetHasClosedTheLostRail)
+{
+    error_mode = UCP_ERR_HANDLING_MODE_NONE;
+    options.set("MAX_RMA_RAILS", "2");
+    warm_up();
+    auto rails = [&] { return ep().transports() == "sim/sim0 sim/sim1 "; };
+    progress_until([&] { return transfer(ep(), receiver(), MiB), rails(); });
+    Region region(receiver(), 4 * MiB, Memory::heap);
+    Key key(ep(), region);
+    Bytes older = pattern(4 * MiB, 1), newer = pattern(4 * MiB, 2);
+    Ops ops;
+    {
+        Pause busy(receiver());
+        sim_cut_links(2);
+        ops.push_back(put(ep(), older, region.address(), key));
+        progress_until([&] { return !rails(); });
+        settle();
+    }
+    sim_settings.held_close = 2;
+    settle();
+    EXPECT_FALSE(ops.back().done());
+    sim_settings.held_close = 0;
+    ucp_worker_fence(sender().worker);
+    ops.push_back(put(ep(), newer, region.address(), key));
+    ops.push_back(flush(ep()));
+    ASSERT_OK(wait_all(ops));
+    settle();
+    EXPECT_GT(sim_counts.late_writes, 0U);
+    EXPECT_TRUE(same(newer, region.data));
+    EXPECT_LOGGED("sim/sim0 takes over");
+}

@@ -154,6 +154,24 @@ TEST_P(Stream, PastTheLimitSendsWaitForTheReaderAndOtherMessagesPassThem)
     EXPECT_OK(flushed.wait());
 }
 
+TEST_P(Stream, ASendThatFindsNewCreditStaysBehindThoseThatWaitedForIt)
+{
+    options.set("MAX_UNEXPECTED", "64k");
+    warm_up();
+    const size_t size = 256 * KiB;
+    const Bytes data  = pattern(size + 16);
+    Bytes dest(data.size());
+    Op first = stream_send(ep(), {&data[0], size});
+    settle();
+    Ops later;
+    later.push_back(stream_send(ep(), {&data[size], 8}));
+    first.then([&] { later.push_back(stream_send(ep(), {&data[size + 8], 8})); });
+
+    ASSERT_OK(stream_recv_all(reverse_ep(), dest).wait());
+    EXPECT_TRUE(same(data, dest));
+    EXPECT_OK(wait_all(later));
+}
+
 TEST_P(Stream, AFullOneHoldsUpNoOtherAndEitherEndsCloseReleasesItsSends)
 {
     options.set("MAX_UNEXPECTED", "64k");
