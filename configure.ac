@@ -1,5 +1,5 @@
 AC_PREREQ([2.69])
-AC_INIT([Laneway], [0.1.0], [], [laneway])
+AC_INIT([Laneway], [0.2.0], [], [laneway])
 AC_CONFIG_SRCDIR([src/libucp.map])
 AC_CONFIG_AUX_DIR([config/aux])
 AC_CONFIG_MACRO_DIRS([config/m4])

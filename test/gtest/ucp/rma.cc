@@ -301,7 +301,10 @@ TEST_P(Rma, MapTakesWhatClientsGiveIt)
     ASSERT_OK(ucp_atomic_add32(ep(), 9, heap.address(257 * MiB), Key(ep(), heap)));
     ASSERT_OK(flush(ep()).wait());
     EXPECT_EQ(9u, heap.load<uint32_t>(257 * MiB));
-    if (GetParam().name != "env") { // an RDMA device pins what it registers
+    // An RDMA device pins what it registers, and under memcheck all of it is marked as written.
+    const char *preloaded = getenv("LD_PRELOAD");
+    if (GetParam().name != "env" &&
+        (preloaded == nullptr || strstr(preloaded, "vgpreload_memcheck") == nullptr)) {
         EXPECT_LT(resident_bytes(), resident + 128 * MiB);
     }
 
