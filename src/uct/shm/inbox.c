@@ -31,15 +31,16 @@ static void uct_shm_views_init(void)
  * new mappings locked page by page instead, until uct_shm_view_add, and returns true. */
 static bool uct_shm_defer_locking(void)
 {
-    void *page = mmap(NULL, 1, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    size_t size = ucs_page_size();
+    void *page  = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     unsigned char is_resident = 0;
 
     if (page == MAP_FAILED) {
         return false;
     }
-    bool is_locked = madvise(page, 1, MADV_DONTNEED) != 0 && errno == EINVAL &&
-                     mincore(page, 1, &is_resident) == 0 && (is_resident & 1);
-    munmap(page, 1);
+    bool is_locked = madvise(page, size, MADV_DONTNEED) != 0 && errno == EINVAL &&
+                     mincore(page, size, &is_resident) == 0 && (is_resident & 1);
+    munmap(page, size);
     return is_locked && mlockall(MCL_FUTURE | MCL_ONFAULT) == 0;
 }
 
