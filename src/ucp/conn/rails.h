@@ -19,7 +19,8 @@ typedef struct {
     uint32_t repeated_era; /* the last on which both agreed */
     bool are_open;
     bool keeps_old_lane; /* a main lane of an earlier era is still being read */
-    bool may_not_write;  /* the peer could not stop a late write on the main lane */
+    bool awaits_answer;  /* the peer has not spoken on the main lane, so could not stop a late write
+                          */
     uint8_t lost;        /* 1 + the index of the iface whose link was last lost, or 0 */
     ucs_time_t retry_at; /* no more are opened before this */
 

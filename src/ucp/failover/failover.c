@@ -57,7 +57,7 @@ bool ucp_failover_start(ucp_conn_t *conn, bool was_held)
     conn->inject              = ucp_outbox_inject;
     conn->flush               = ucp_outbox_flush;
     conn->notice_due          = true;
-    conn->rails.may_not_write = true;
+    conn->rails.awaits_answer = true;
     ucp_conn_configure(conn);
     ucp_conn_need_attention(conn);
 

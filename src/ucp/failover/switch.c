@@ -54,7 +54,7 @@ static void ucp_failover_tell_rails(const ucp_failover_t *failover)
 {
     ucp_conn_t *conn = failover->conn;
 
-    conn->rails.may_not_write = failover->in.lane != conn->lane;
+    conn->rails.awaits_answer = failover->in.lane != conn->lane;
     conn->rails.keeps_old_lane =
         failover->epoch != 0 && failover->in.lane != NULL && failover->in.lane != conn->lane;
     ucp_conn_need_attention(conn);

@@ -308,6 +308,9 @@ void ucp_rndv_receive(ucp_request_t *request, ucp_conn_t *conn, const ucp_wire_o
     }
     ucp_request_bind(request, conn);
     ucp_rndv_take_offer(request, offer);
+    if (conn->rails.awaits_answer) {
+        request->num_keys = 0; /* the lane may reach a later connection, which guards no buffer */
+    }
     if (request->data.length == 0) {
         ucp_rndv_acknowledge(request);
     } else if ((offer->flags & UCP_OFFER_EXPORTED) && ucp_gpu_reach_offer(request, offer)) {

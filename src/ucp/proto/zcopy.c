@@ -13,7 +13,7 @@ typedef struct {
 static bool ucp_lane_may_zcopy(const ucp_conn_t *conn, const uct_lane_t *lane, bool is_put)
 {
     return conn->failover == NULL || ucp_lane_is_rail(lane) ||
-           (lane == conn->lane && !(is_put && conn->rails.may_not_write));
+           (lane == conn->lane && !(is_put && conn->rails.awaits_answer));
 }
 
 static unsigned ucp_zcopy_find_rails(const ucp_conn_t *conn, const ucp_zcopy_t *zcopy,
