@@ -74,7 +74,7 @@ uct_dgram_control_t uct_dgram_lane_compose(uct_dgram_lane_t *lane)
     control.expected = lane->told = lane->expected;
     control.number                = lane->super.number;
     control.your_number           = lane->peer_number;
-    control.kind                  = lane->state == UCT_DGRAM_CLOSED       ? UCT_DGRAM_CLOSE
+    control.kind                  = lane->state >= UCT_DGRAM_FAILED       ? UCT_DGRAM_CLOSE
                                     : lane->state == UCT_DGRAM_OPENING    ? UCT_DGRAM_OPEN
                                     : lane->due & UCS_BIT(UCT_DGRAM_PING) ? UCT_DGRAM_PING
                                                                           : UCT_DGRAM_STATUS;
@@ -314,5 +314,7 @@ void uct_dgram_handle_control(uct_dgram_iface_t *iface, const void *data, size_t
         uct_dgram_lane_hear_end(lane, control);
     } else if (lane->state == UCT_DGRAM_JOINED) {
         uct_dgram_lane_hear(lane, control);
+    } else if (iface->is_lossy) {
+        uct_dgram_lane_say(lane, UCT_DGRAM_CLOSE); /* the worker may never be back to say it */
     }
 }
