@@ -53,7 +53,7 @@ static unsigned perf_uct_progress(perf_link_t *link)
 static void perf_uct_step(perf_uct_t *uct)
 {
     if (uct->has_failed) {
-        tool_fail("the lane to the other side failed. %s", uct->lane->trouble);
+        tool_fail("the lane to the other side failed. %s", uct_lane_trouble(uct->lane, ""));
     }
     perf_link_spin(&uct->super, uct_worker_progress(&uct->worker));
 }
@@ -328,7 +328,7 @@ static void perf_uct_open(perf_link_t *link, const perf_link_t *first)
 static void perf_uct_describe(perf_link_t *link, char *path)
 {
     snprintf(path, PERF_MAX_PATH, "%s/%s", link->run->params.transport,
-             ((perf_uct_t *)link)->lane->resource->device);
+             uct_lane_resource(((perf_uct_t *)link)->lane)->device);
 }
 
 static void perf_uct_close(perf_link_t *link)

@@ -126,8 +126,8 @@ static ucs_status_t ucp_am_advance(ucp_request_t *request)
     } else {
         uct_message_t message = {UCP_MSG_AM, request->send_flags, sizeof(first.am), &first.am,
                                  request,    first.length,        ucp_am_pack_whole};
-        status                = ucp_request_posted(request,
-                                                   request->conn->send(lane, &message, ucp_request_post(request)));
+        status                = ucp_request_posted(
+                           request, request->conn->carrier->send(lane, &message, ucp_request_post(request)));
     }
     return status == UCS_OK ? ucp_eager_sent(request) : status;
 }

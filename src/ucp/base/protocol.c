@@ -31,14 +31,15 @@ ucp_path_t ucp_path_describe(const ucp_core_config_t *config, const uct_iface_t 
 {
     uint64_t threshold = ucp_rndv_setting(config, iface, address);
     uint64_t blocking  = config->rndv_blocking_thresh;
-    ucp_path_t path    = {
-           .rndv_threshold     = threshold,
-           .blocking_threshold = threshold,
-           .zcopy_threshold =
-            config->zcopy_thresh == UCS_OPTION_AUTO ? iface->rma_threshold : config->zcopy_thresh,
-           .max_put_inject = lane != NULL ? lane->max_put_inject : 0,
-           .rendezvous     = (uint8_t)ucp_rndv_protocol(config->rndv_scheme, lane),
-           .may_fetch      = !iface->transport->is_network,
+    uint64_t zcopy =
+        config->zcopy_thresh == UCS_OPTION_AUTO ? iface->rma_threshold : config->zcopy_thresh;
+    ucp_path_t path = {
+        .rndv_threshold     = threshold,
+        .blocking_threshold = threshold,
+        .zcopy_threshold    = (uint32_t)ucs_min(zcopy, UINT32_MAX),
+        .max_put_inject     = lane != NULL ? lane->max_put_inject : 0,
+        .rendezvous         = (uint8_t)ucp_rndv_protocol(config->rndv_scheme, lane),
+        .may_fetch          = !iface->transport->is_network,
     };
 
     if (threshold == UCS_OPTION_AUTO) {

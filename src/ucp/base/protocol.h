@@ -40,8 +40,8 @@ typedef enum {
 typedef struct {
     size_t rndv_threshold;
     size_t blocking_threshold;
-    size_t zcopy_threshold;
-    uint32_t max_put_inject;
+    uint32_t zcopy_threshold; /* UINT32_MAX for never */
+    uint16_t max_put_inject;
     uint8_t rendezvous; /* its protocol between flat buffers */
     bool may_fetch;
 } ucp_path_t;
@@ -79,7 +79,8 @@ UCS_INLINE ucp_protocol_t ucp_protocol_choose(const ucp_path_t *path, ucp_operat
     if (remote == UCP_LAYOUT_MAPPED) {
         return UCP_PROTOCOL_DIRECT;
     }
-    if (!is_flat || (operation != UCP_OPERATION_ATOMIC && length < path->zcopy_threshold)) {
+    if (!is_flat || (operation != UCP_OPERATION_ATOMIC &&
+                     ucs_min(length, UINT32_MAX - 1) < path->zcopy_threshold)) {
         return UCP_PROTOCOL_MESSAGES;
     }
     return operation == UCP_OPERATION_PUT && length <= path->max_put_inject ? UCP_PROTOCOL_INJECTED

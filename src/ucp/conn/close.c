@@ -9,7 +9,7 @@ void ucp_conn_take_leave(ucp_conn_t *conn)
         return;
     }
     /* Only a lane that can lose what it has taken makes the peer wonder. */
-    if (conn->flush != NULL && !(conn->notice_flags & UCP_NOTICE_LEAVING)) {
+    if (conn->carrier->flush != NULL && !(conn->notice_flags & UCP_NOTICE_LEAVING)) {
         conn->notice_flags |= UCP_NOTICE_LEAVING;
         conn->notice_due = true;
     }

@@ -32,7 +32,7 @@ void ucp_conn_step(ucp_conn_t *conn, ucp_conn_state_t next)
                (conn->lane != NULL) == (next == UCP_CONN_CONNECTING || next == UCP_CONN_OPEN));
     ucs_assert(next < UCP_CONN_TORN_DOWN ||
                (ucs_list_is_empty(&conn->pending) && ucs_list_is_empty(&conn->bulk) &&
-                ucs_list_is_empty(&conn->held) && ucs_list_is_empty(&conn->waiting)));
+                ucs_list_is_empty(&conn->waiting)));
     ucs_assert(next != UCP_CONN_DEAD ||
                (conn->num_lanes == 0 && ucs_list_is_empty(&conn->canceled)));
     conn->state = (uint8_t)next;
@@ -60,15 +60,15 @@ ucp_conn_t *ucp_conn_create(ucp_ep_t *ep)
     conn->worker       = ep->worker;
     conn->ep           = ep;
     conn->serial       = 1 + ep->worker->conn_serial++ % UCP_CHANNEL_SERIAL_MAX;
+    conn->num_places   = 1;
     conn->notice_due   = true;
     conn->notice_flags = ep->flags & UCP_EP_WATCHED ? UCP_NOTICE_WATCHED : 0;
     conn->credit       = UCP_FIRST_CREDIT;
     conn->granted =
         ucs_max(ucs_min(ep->worker->context->config.max_unexpected, UCP_FIRST_CREDIT), 1);
-    ucs_list_t *lists[] = {
-        &conn->pending,   &conn->bulk,       &conn->held,         &conn->waiting,
-        &conn->canceled,  &conn->needy_link, &conn->order.issued, &conn->order.dirty_link,
-        &conn->alarm_link};
+    ucs_list_t *lists[] = {&conn->pending,          &conn->bulk,       &conn->held,
+                           &conn->waiting,          &conn->needy_link, &conn->order.issued,
+                           &conn->order.dirty_link, &conn->alarm_link};
     for (size_t i = 0; i < ucs_array_size(lists); i++) {
         ucs_list_init(lists[i]);
     }
@@ -87,7 +87,11 @@ void ucp_conn_free(ucp_conn_t *conn)
     if (conn->rails.lost != 0) {
         conn->worker->lost_links[conn->rails.lost - 1]--;
     }
-    free(conn->dialing.tried);
+    if (conn->num_places > 1) {
+        free((void *)conn->places);
+    }
+    ucp_conn_end_dialing(conn);
+    free(conn->sink);
     free(conn);
 }
 
@@ -128,15 +132,17 @@ void ucp_conn_refresh(ucp_conn_t *conn)
     if (ucp_conn_can_send(conn) && ucs_list_is_empty(&conn->pending) &&
         conn->lane->max_inject > 0 && !(conn->peer_flags & UCP_NOTICE_THROTTLE) &&
         ucp_conn_needs_no_record(conn)) {
-        conn->inject_limit = ucs_min(conn->lane->max_inject + 1, conn->path.rndv_threshold);
+        conn->inject_limit =
+            (uint32_t)ucs_min(conn->lane->max_inject + 1, conn->path.rndv_threshold);
     }
 }
 
 void ucp_conn_configure(ucp_conn_t *conn)
 {
-    for (unsigned i = 0; i < UCP_MAX_LANES; i++) {
-        if (conn->lanes[i] != NULL) {
-            conn->lanes[i]->watched = ucp_conn_is_watched(conn) || conn->failover != NULL;
+    for (unsigned i = 0; i < conn->num_places; i++) {
+        if (ucp_conn_lane_at(conn, i) != NULL) {
+            ucp_conn_lane_at(conn, i)->watched =
+                ucp_conn_is_watched(conn) || conn->failover != NULL;
         }
     }
     if (conn->lane != NULL) {
@@ -203,6 +209,9 @@ ucs_status_t ucp_conn_send_notice(ucp_conn_t *conn)
             ucp_conn_configure(conn);
             ucp_conn_warn_of_fallback(conn);
             ucp_conn_raise(conn, UCP_EVENT_OPENED);
+            if (conn->dialing != NULL && conn->dialing->tried == NULL) {
+                ucp_conn_end_dialing(conn);
+            }
         }
     } else if (status != UCS_ERR_NO_RESOURCE) {
         ucp_conn_fail(conn, status);

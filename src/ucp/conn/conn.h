@@ -34,63 +34,56 @@ typedef enum {
     UCP_CONN_DEAD       /* no lane and no request is left */
 } ucp_conn_state_t;
 
-/* Where the fragments of the eager message under way go. */
-typedef struct {
-    size_t left;
-    ucp_request_t *request;
-    ucp_desc_t *desc;
-    char *dest; /* in the descriptor */
-    void (*on_whole)(ucp_conn_t *conn, ucp_desc_t *desc);
-    uct_completion_t placing; /* counts a fragment that the lane is reading in place */
-    bool has_seen_first;      /* its header was handled when the lane asked where to place it */
-} ucp_sink_t;
-
+/* A worker may have 100,000 of these, so what is rarely needed is allocated apart. */
 struct ucp_conn {
-    uct_lane_t *lane;    /* carries everything that is ordered */
-    size_t inject_limit; /* a shorter payload may skip the queue; 0 if none may */
-    bool (*inject)(uct_lane_t *lane, uint8_t id, uint64_t header, const void *payload,
-                   size_t length);
-    ucs_status_t (*send)(uct_lane_t *lane, const uct_message_t *message, uct_completion_t *comp);
-    ucs_status_t (*flush)(uct_lane_t *lane, uct_completion_t *comp); /* may be NULL */
-    uint64_t *counts; /* the worker's, for this lane's iface */
+    uct_lane_t *lane;               /* carries everything that is ordered */
+    const uct_transport_t *carrier; /* has the send, inject and flush for that lane */
+    uint64_t *counts;               /* the worker's, for this lane's iface */
     ucp_worker_t *worker;
     ucp_ep_t *ep;
-    uint8_t state;       /* ucp_conn_state_t */
-    ucs_status_t status; /* why it has left UCP_CONN_OPEN */
+    uint32_t inject_limit; /* a shorter payload may skip the queue; 0 if none may */
+    uint8_t state;         /* ucp_conn_state_t */
+    ucs_status_t status;   /* why it has left UCP_CONN_OPEN */
     uint8_t notice_flags;
     uint8_t peer_flags;
     bool notice_due;
     bool is_observed; /* somebody waits for its requests to end */
     uint8_t first_queue;
+    uint8_t num_lanes;
+    uint8_t num_places; /* for lanes: 1, or UCP_MAX_LANES from the second on */
+    uint8_t accepted;   /* these three have a bit for each place */
+    uint8_t failed;
+    uint8_t retired; /* closing, though the connection goes on */
+    uint16_t serial;
+    uint16_t peer_serial; /* 0 until its first notice */
+    unsigned num_copies;  /* on a device, which closing the lanes does not end */
     ucp_order_t order;
     ucp_path_t path;
 
-    ucs_list_t pending;  /* in order */
-    ucs_list_t bulk;     /* in no order: rendezvous data and replies */
-    ucs_list_t held;     /* in order: stream sends that have run out of credit */
-    ucs_list_t waiting;  /* for the peer or the lanes */
-    ucs_list_t canceled; /* for the last lane to close */
+    ucs_list_t pending; /* in order */
+    ucs_list_t bulk;    /* in no order: rendezvous data and replies */
+    ucs_list_t waiting; /* for the peer or the lanes */
+    union {
+        ucs_list_t held;     /* in order: stream sends that have run out of credit */
+        ucs_list_t canceled; /* from the teardown on: until the last lane has closed */
+    };
     ucs_list_t needy_link;
-    ucp_sink_t sink;
     uint64_t credit;  /* how far our stream may go, as the peer's notices say */
     uint64_t granted; /* and the peer's, as ours do */
 
     uint64_t id;
-    uint16_t serial;
-    uint16_t peer_serial; /* 0 until its first notice */
-    uint8_t num_lanes;
-    uint8_t accepted; /* these three have a bit for each place in `lanes` */
-    uint8_t failed;
-    uint8_t retired; /* closing, though the connection goes on */
-    uct_lane_t *lanes[UCP_MAX_LANES];
-    ucp_dialing_t dialing;
+    union {
+        uct_lane_t *only_place;
+        uct_lane_t **places;
+    };
     ucp_rails_t rails;
-    unsigned num_copies; /* on a device, which closing the lanes does not end */
     ucs_time_t alarm_at; /* also when a draining one is torn down */
     ucs_list_t alarm_link;
     ucp_request_t *close_request;
 
-    /* Of features, each NULL until it is needed. */
+    /* Each is NULL while it is not needed. */
+    ucp_dialing_t *dialing;
+    struct ucp_sink *sink;
     struct ucp_stream *stream;
     struct ucp_failover *failover;
     struct ucp_conn_request *handshake;
@@ -110,10 +103,16 @@ void ucp_conn_raise(ucp_conn_t *conn, ucp_conn_event_t event);
 
 void ucp_worker_visit_conns(ucp_worker_t *worker, void (*visit)(ucp_conn_t *));
 
-/* The lane in that place, or NULL if there is none that works. */
+/* The lane in a place below conn->num_places, or NULL. */
+UCS_INLINE uct_lane_t *ucp_conn_lane_at(const ucp_conn_t *conn, unsigned index)
+{
+    return conn->num_places == 1 ? conn->only_place : conn->places[index];
+}
+
+/* The same, if it works. */
 UCS_INLINE uct_lane_t *ucp_conn_live_lane(const ucp_conn_t *conn, unsigned index)
 {
-    return conn->failed & UCS_BIT(index) ? NULL : conn->lanes[index];
+    return conn->failed & UCS_BIT(index) ? NULL : ucp_conn_lane_at(conn, index);
 }
 
 /* Whether either end handles peer failure. */
@@ -186,7 +185,7 @@ UCS_INLINE ucs_status_t ucp_conn_send(ucp_conn_t *conn, uint8_t id, const void *
 {
     uct_message_t message = {id, 0, (uint8_t)header_length, header, payload, length, NULL};
 
-    return conn->send(conn->lane, &message, NULL);
+    return conn->carrier->send(conn->lane, &message, NULL);
 }
 
 /* The same for a caller's message with no request: only if it overtakes nothing, and the peer
@@ -204,7 +203,7 @@ UCS_INLINE bool ucp_conn_inject(ucp_conn_t *conn, uint8_t id, uint64_t header, c
                                 size_t length)
 {
     if (ucs_likely(length < conn->inject_limit &&
-                   conn->inject(conn->lane, id, header, payload, length))) {
+                   conn->carrier->inject(conn->lane, id, header, payload, length))) {
         conn->counts[UCP_COUNT_EAGER]++;
         return true;
     }

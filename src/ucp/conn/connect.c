@@ -18,14 +18,10 @@ static bool ucp_transport_is_rdma(const uct_transport_t *transport)
 
 void ucp_conn_use_lane(ucp_conn_t *conn, uct_lane_t *lane)
 {
-    const uct_transport_t *transport = lane->iface->transport;
-
     conn->lane   = lane;
     conn->counts = conn->worker->counts[lane->iface->index];
     if (conn->failover == NULL) {
-        conn->send   = transport->send;
-        conn->inject = transport->inject;
-        conn->flush  = transport->flush;
+        conn->carrier = lane->iface->transport;
     }
     ucp_conn_configure(conn);
 }
@@ -44,10 +40,28 @@ static void ucp_conn_set_main(ucp_conn_t *conn, uct_lane_t *lane)
     }
 }
 
-static void ucp_conn_note_try(ucp_conn_t *conn, const uct_iface_t *iface,
-                              const uct_resource_t *resource, const char *trouble)
+/* NULL without memory, and the connection ends. */
+static ucp_dialing_t *ucp_conn_dialing(ucp_conn_t *conn)
 {
-    ucp_dialing_t *dialing = &conn->dialing;
+    if (conn->dialing == NULL && (conn->dialing = calloc(1, sizeof(*conn->dialing))) == NULL) {
+        ucp_conn_abort(conn, UCS_ERR_NO_MEMORY);
+    }
+    return conn->dialing;
+}
+
+void ucp_conn_end_dialing(ucp_conn_t *conn)
+{
+    if (conn->dialing != NULL) {
+        free(conn->dialing->tried);
+        free(conn->dialing);
+        conn->dialing = NULL;
+    }
+}
+
+static void ucp_dialing_note_try(ucp_dialing_t *dialing, const uct_iface_t *iface,
+                                 const char *trouble)
+{
+    const uct_resource_t *resource = iface->domain->resources;
     char text[UCP_TRIED_TEXT];
 
     snprintf(text, sizeof(text), "%s%s%s/%s (%s)", dialing->tried != NULL ? dialing->tried : "",
@@ -68,7 +82,7 @@ uct_lane_t *ucp_conn_open_lane(ucp_conn_t *conn, const ucp_route_t *route, uint6
         iface->transport->lane_open(iface, &route->peer, channel, route->path, &lane);
 
     if (status != UCS_OK && conn->state == UCP_CONN_IDLE) {
-        ucp_conn_note_try(conn, iface, iface->domain->resources, ucs_status_string(status));
+        ucp_dialing_note_try(conn->dialing, iface, ucs_status_string(status));
     }
     return status == UCS_OK && ucp_conn_add_lane(conn, lane) ? lane : NULL;
 }
@@ -99,7 +113,7 @@ static void ucp_conn_give_up(ucp_conn_t *conn)
 
     ucs_log(ep->on_error != NULL || is_moot ? UCS_LOG_LEVEL_DIAG : UCS_LOG_LEVEL_ERROR,
             "cannot connect to a peer, which has exited or needs other UCX_NET_DEVICES; tried %s",
-            conn->dialing.tried != NULL ? conn->dialing.tried : "every transport");
+            conn->dialing->tried != NULL ? conn->dialing->tried : "every transport");
     conn->order.has_lost_work |= !is_moot;
     ucp_conn_abort(conn, UCS_ERR_UNREACHABLE);
 }
@@ -118,7 +132,7 @@ ucs_time_t ucp_worker_outage(const ucp_worker_t *worker)
  * that has gone, unless the route led elsewhere. */
 static bool ucp_conn_may_dial_on(const ucp_conn_t *conn, ucs_time_t now)
 {
-    const ucp_dialing_t *dialing = &conn->dialing;
+    const ucp_dialing_t *dialing = conn->dialing;
     ucs_time_t outage            = ucp_worker_outage(conn->worker);
     bool was_silent              = now - dialing->round_began >= UCP_LINK_PATIENCE;
 
@@ -142,7 +156,7 @@ static bool ucp_conn_may_dial_on(const ucp_conn_t *conn, ucs_time_t now)
 /* Returns whether the next round begins at once. */
 static bool ucp_conn_end_round(ucp_conn_t *conn)
 {
-    ucp_dialing_t *dialing = &conn->dialing;
+    ucp_dialing_t *dialing = conn->dialing;
     ucs_time_t now         = ucs_time_now();
 
     ucp_conn_raise(conn, UCP_EVENT_NO_ROUTE);
@@ -171,8 +185,11 @@ static bool ucp_conn_end_round(ucp_conn_t *conn)
 void ucp_conn_connect(ucp_conn_t *conn)
 {
     const ucp_ep_t *ep     = conn->ep;
-    ucp_dialing_t *dialing = &conn->dialing;
+    ucp_dialing_t *dialing = ucp_conn_dialing(conn);
 
+    if (dialing == NULL) {
+        return;
+    }
     if (ep->peer_id == conn->worker->uct.id &&
         (ep->channel & (UCP_CHANNEL_TWIN | UCP_CHANNEL_CLIENT_SERVER))) {
         ucp_conn_connect_twin(conn);
@@ -214,8 +231,8 @@ static bool ucp_conn_is_superseded(const ucp_conn_t *conn, const uct_lane_t *lan
     if (ucp_conn_has_other_peer(conn, lane)) {
         return true;
     }
-    for (unsigned i = 0; i < UCP_MAX_LANES; i++) {
-        const uct_lane_t *old = conn->lanes[i];
+    for (unsigned i = 0; i < conn->num_places; i++) {
+        const uct_lane_t *old = ucp_conn_lane_at(conn, i);
         if (old != NULL && !ucp_lane_is_rail(old) &&
             ((conn->accepted & UCS_BIT(i)) ||
              (old->iface == lane->iface && uct_lane_key_equal(&old->key, &lane->key) &&
@@ -229,13 +246,17 @@ static bool ucp_conn_is_superseded(const ucp_conn_t *conn, const uct_lane_t *lan
 void ucp_conn_accept_lane(ucp_conn_t *conn, uct_lane_t *lane)
 {
     if (!ucp_conn_add_lane(conn, lane)) {
+        if (conn->num_places == 1) {
+            ucp_conn_abort(conn, UCS_ERR_NO_MEMORY);
+        }
         return;
     }
     conn->accepted |= ucp_conn_lane_bit(conn, lane);
     if (conn->state == UCP_CONN_IDLE) {
         conn->ep->peer_id = lane->key.worker_id;
         ucp_conn_raise(conn, UCP_EVENT_JOINED);
-        ucp_report_resource(lane->resource); /* the peer may be gone before we can greet it */
+        ucp_report_resource(
+            uct_lane_resource(lane)); /* the peer may be gone before we can greet it */
         ucp_conn_set_main(conn, lane);
     }
 }
@@ -309,14 +330,17 @@ static void ucp_conn_reroute(ucp_conn_t *conn, ucs_status_t status)
 {
     uct_lane_t *lane = conn->lane;
 
-    ucp_conn_note_try(conn, lane->iface, lane->resource,
-                      lane->trouble[0] != '\0' ? lane->trouble : ucs_status_string(status));
-    conn->dialing.was_refused |= lane->is_refused;
+    if (ucp_conn_dialing(conn) == NULL) {
+        return;
+    }
+    ucp_dialing_note_try(conn->dialing, lane->iface,
+                         uct_lane_trouble(lane, ucs_status_string(status)));
+    conn->dialing->was_refused |= lane->is_refused;
     conn->lane = NULL;
     ucp_conn_remove_lane(conn, lane);
     ucp_lane_discard(lane);
     ucp_conn_step(conn, UCP_CONN_IDLE);
-    for (unsigned i = 0; i < UCP_MAX_LANES; i++) {
+    for (unsigned i = 0; i < conn->num_places; i++) {
         lane = ucp_conn_live_lane(conn, i);
         if (lane != NULL && !ucp_lane_is_rail(lane)) {
             ucp_conn_set_main(conn, lane);
@@ -340,15 +364,15 @@ void ucp_lane_on_failed(uct_lane_t *lane, ucs_status_t status)
         ucp_conn_reroute(conn, status);
         return;
     }
-    if (lane->trouble[0] != '\0') {
+    if (lane->trouble != NULL) {
         ucs_log(status == UCS_ERR_CONNECTION_RESET || ucp_conn_is_watched(conn)
                     ? UCS_LOG_LEVEL_DIAG
                     : UCS_LOG_LEVEL_ERROR,
-                "lost a peer over %s/%s: %s", lane->resource->transport, lane->resource->device,
-                lane->trouble);
+                "lost a peer over %s/%s: %s", uct_lane_resource(lane)->transport,
+                uct_lane_resource(lane)->device, lane->trouble);
     }
     conn->failed |= ucp_conn_lane_bit(conn, lane);
-    for (unsigned i = 0; i < UCP_MAX_LANES; i++) {
+    for (unsigned i = 0; i < conn->num_places; i++) {
         is_live |= ucp_conn_live_lane(conn, i) != NULL;
     }
     (is_live ? ucp_conn_fail : ucp_conn_abort)(conn, status);
@@ -358,9 +382,10 @@ void ucp_conn_warn_of_fallback(const ucp_conn_t *conn)
 {
     const uct_lane_t *lane = conn->lane;
 
-    if (conn->dialing.has_left_rdma && conn->dialing.tried != NULL &&
+    if (conn->dialing != NULL && conn->dialing->has_left_rdma && conn->dialing->tried != NULL &&
         !ucp_transport_is_rdma(lane->iface->transport)) {
         ucs_warn_once("RDMA does not reach a peer, so %s/%s serves it, more slowly; tried %s",
-                      lane->resource->transport, lane->resource->device, conn->dialing.tried);
+                      uct_lane_resource(lane)->transport, uct_lane_resource(lane)->device,
+                      conn->dialing->tried);
     }
 }

@@ -18,6 +18,8 @@ typedef struct {
 /* Tries the next route, or fails the connection. */
 void ucp_conn_connect(ucp_conn_t *conn);
 
+void ucp_conn_end_dialing(ucp_conn_t *conn);
+
 /* Everything ordered goes on this lane from now on. */
 void ucp_conn_use_lane(ucp_conn_t *conn, uct_lane_t *lane);
 

@@ -37,7 +37,7 @@ static void ucp_flush_on_sends(uct_completion_t *comp)
 
 static bool ucp_rounds_are_past(const ucp_rounds_t *rounds, uint32_t round)
 {
-    return round - rounds->done - 1 >= rounds->begun - rounds->done;
+    return (uint16_t)(round - rounds->done - 1) >= (uint16_t)(rounds->begun - rounds->done);
 }
 
 static bool ucp_rounds_reach(ucp_conn_t *conn, ucp_rounds_t *rounds, uint32_t round)
@@ -50,7 +50,7 @@ static bool ucp_rounds_reach(ucp_conn_t *conn, ucp_rounds_t *rounds, uint32_t ro
             (uct_completion_t){is_puts ? ucp_flush_on_puts : ucp_flush_on_sends, 1, UCS_OK};
         conn->inject_limit  = 0;
         ucs_status_t status = (is_puts ? conn->lane->iface->transport->settle
-                                       : conn->flush)(conn->lane, &rounds->comp);
+                                       : conn->carrier->flush)(conn->lane, &rounds->comp);
         if (status != UCS_INPROGRESS) {
             rounds->comp.count = 0;
             ucp_rounds_end(conn, rounds, status);
@@ -79,7 +79,7 @@ bool ucp_conn_needs_no_record(ucp_conn_t *conn)
                                order->puts.done != order->puts.begun ||
                                (order->writes_may_lag && order->writes_acked != order->writes_sent);
     return !order->may_be_overtaken &&
-           (order->sends.begun != order->sends.asked || conn->flush == NULL);
+           (order->sends.begun != order->sends.asked || conn->carrier->flush == NULL);
 }
 
 void ucp_conn_try_clean(ucp_conn_t *conn)

@@ -46,7 +46,7 @@ UCS_INLINE void ucp_conn_note_overtakable(ucp_conn_t *conn)
 /* A message has gone that nothing will acknowledge, so the next flush must ask the lane. */
 UCS_INLINE void ucp_conn_note_sent(ucp_conn_t *conn)
 {
-    if (ucp_conn_can_send(conn) && conn->flush != NULL) {
+    if (ucp_conn_can_send(conn) && conn->carrier->flush != NULL) {
         ucp_rounds_note(&conn->order.sends);
         ucp_conn_mark_dirty(conn);
     }

@@ -1,10 +1,12 @@
 /* A connection's set of lanes, and the channels that name them. */
 #include "conn.h"
 
+#include <stdlib.h>
+
 uint8_t ucp_conn_lane_bit(const ucp_conn_t *conn, const uct_lane_t *lane)
 {
-    for (unsigned i = 0; i < UCP_MAX_LANES; i++) {
-        if (conn->lanes[i] == lane) {
+    for (unsigned i = 0; i < conn->num_places; i++) {
+        if (ucp_conn_lane_at(conn, i) == lane) {
             return (uint8_t)UCS_BIT(i);
         }
     }
@@ -17,15 +19,33 @@ void ucp_lane_discard(uct_lane_t *lane)
     lane->iface->transport->lane_close(lane);
 }
 
+static uct_lane_t **ucp_conn_place(ucp_conn_t *conn, uint8_t bit)
+{
+    return conn->num_places == 1 ? &conn->only_place : &conn->places[__builtin_ctz(bit)];
+}
+
+static void ucp_conn_add_places(ucp_conn_t *conn)
+{
+    uct_lane_t **places = calloc(UCP_MAX_LANES, sizeof(uct_lane_t *));
+
+    if (places != NULL) {
+        places[0]        = conn->only_place;
+        conn->places     = places;
+        conn->num_places = UCP_MAX_LANES;
+    }
+}
+
 bool ucp_conn_add_lane(ucp_conn_t *conn, uct_lane_t *lane)
 {
+    if (conn->num_places == 1 && conn->num_lanes == 1) {
+        ucp_conn_add_places(conn);
+    }
     uint8_t bit = ucp_conn_lane_bit(conn, NULL);
-
     if (bit == 0) {
         ucp_lane_discard(lane);
         return false;
     }
-    conn->lanes[__builtin_ctz(bit)] = lane;
+    *ucp_conn_place(conn, bit) = lane;
     conn->num_lanes++;
     lane->owner   = conn;
     lane->landing = NULL;
@@ -37,7 +57,7 @@ void ucp_conn_remove_lane(ucp_conn_t *conn, const uct_lane_t *lane)
 {
     uint8_t bit = ucp_conn_lane_bit(conn, lane);
 
-    conn->lanes[__builtin_ctz(bit)] = NULL;
+    *ucp_conn_place(conn, bit) = NULL;
     conn->num_lanes--;
     conn->accepted &= ~bit;
     conn->failed &= ~bit;

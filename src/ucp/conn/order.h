@@ -9,9 +9,9 @@
  * rounds, so that later work holds up nobody who waits for earlier work. */
 typedef struct {
     uct_completion_t comp;
-    uint32_t begun; /* the round of the latest work */
-    uint32_t asked;
-    uint32_t done;
+    uint16_t begun; /* the round of the latest work */
+    uint16_t asked;
+    uint16_t done;
 } ucp_rounds_t;
 
 UCS_INLINE void ucp_rounds_note(ucp_rounds_t *rounds)
@@ -24,6 +24,7 @@ typedef struct {
     bool may_be_overtaken; /* something is under way that a message could pass */
     bool has_lost_work;
     bool writes_may_lag;        /* they are for a device, which later messages do not wait for */
+    bool is_keeping;            /* failover has messages that the peer has not acknowledged */
     ucs_status_t refused_write; /* to tell the peer */
     ucs_status_t write_status;  /* told by the peer, for the next flush */
     uint32_t writes_sent;       /* as messages, which notices acknowledge */

@@ -245,7 +245,7 @@ static UCS_NOINLINE void ucp_request_end_loan(ucp_request_t *request, unsigned i
 void ucp_request_take_back(ucp_request_t *request, const uct_lane_t *lane)
 {
     for (unsigned i = request->num_lent; i-- > 0;) {
-        uct_lane_t *lender = request->conn->lanes[request->lent_lanes[i]];
+        uct_lane_t *lender = ucp_conn_lane_at(request->conn, request->lent_lanes[i]);
         if (lane == NULL || lane == lender) {
             ucp_request_end_loan(request, i, lender);
         }

@@ -1,9 +1,14 @@
 #include "conn.h"
 
-#define UCP_RAILS_RETRY_TIME UCS_SEC
+#define UCP_RAILS_RETRY_MSEC 1000
 
 /* A rail that is so much slower than the main lane would hold a transfer up. */
 #define UCP_RAILS_MIN_SPEED 0.25
+
+static uint32_t ucp_rails_clock(void)
+{
+    return (uint32_t)(ucs_time_now() / UCS_MSEC);
+}
 
 static bool ucp_rails_are_agreed(const ucp_rails_t *rails)
 {
@@ -18,12 +23,13 @@ static uint64_t ucp_rails_era_bits(const ucp_conn_t *conn)
 
 static bool ucp_conn_shares_device(const ucp_conn_t *conn, const ucp_route_t *route)
 {
-    for (unsigned i = 0; i < UCP_MAX_LANES; i++) {
+    for (unsigned i = 0; i < conn->num_places; i++) {
         const uct_lane_t *lane = ucp_conn_live_lane(conn, i);
         if (lane != NULL && (lane == conn->lane || ucp_lane_is_rail(lane)) &&
             lane->iface->transport == route->iface->transport && lane->key.path == route->path &&
             (lane->iface->domain->resources == route->iface->domain->resources ||
-             strcmp(lane->resource->device, route->iface->domain->resources->device) == 0 ||
+             strcmp(uct_lane_resource(lane)->device, route->iface->domain->resources->device) ==
+                 0 ||
              lane->key.iface_index == route->peer.iface_index)) {
             return true;
         }
@@ -41,12 +47,13 @@ void ucp_rails_open(ucp_conn_t *conn)
     unsigned nearest  = UINT32_MAX;
 
     if (conn->peer_serial == 0 || !ucp_rails_are_agreed(&conn->rails) || conn->retired != 0 ||
-        (conn->rails.retry_at != 0 && ucs_time_now() < conn->rails.retry_at)) {
+        (conn->rails.retry_at != 0 &&
+         conn->rails.retry_at - ucp_rails_clock() <= UCP_RAILS_RETRY_MSEC)) {
         return;
     }
     unsigned count = 1;
-    for (unsigned i = 0; i < UCP_MAX_LANES; i++) {
-        count += conn->lanes[i] != NULL && ucp_lane_is_rail(conn->lanes[i]);
+    for (unsigned i = 0; i < conn->num_places; i++) {
+        count += ucp_conn_lane_at(conn, i) != NULL && ucp_lane_is_rail(ucp_conn_lane_at(conn, i));
     }
     conn->rails.are_open = true;
     while (conn->ep->address != NULL && conn->lane->key.path != UCP_PATH_FORWARDED &&
@@ -85,16 +92,16 @@ void ucp_rails_accept(ucp_worker_t *worker, uct_lane_t *lane)
 static void ucp_rails_retry_later(ucp_conn_t *conn)
 {
     conn->rails.are_open = false;
-    conn->rails.retry_at = ucs_time_now() + UCP_RAILS_RETRY_TIME;
+    conn->rails.retry_at = ucp_rails_clock() + UCP_RAILS_RETRY_MSEC;
 }
 
 void ucp_rails_renew(ucp_conn_t *conn, uint32_t era)
 {
     conn->rails.era = era;
     ucp_rails_retry_later(conn);
-    for (unsigned i = 0; i < UCP_MAX_LANES; i++) {
-        if (conn->lanes[i] != NULL && ucp_lane_is_rail(conn->lanes[i])) {
-            ucp_conn_retire_lane(conn, conn->lanes[i]);
+    for (unsigned i = 0; i < conn->num_places; i++) {
+        if (ucp_conn_lane_at(conn, i) != NULL && ucp_lane_is_rail(ucp_conn_lane_at(conn, i))) {
+            ucp_conn_retire_lane(conn, ucp_conn_lane_at(conn, i));
         }
     }
     ucp_conn_need_attention(conn);
@@ -109,8 +116,8 @@ static void ucp_rails_start_era(ucp_conn_t *conn)
 void ucp_rails_on_failed(ucp_conn_t *conn, uct_lane_t *lane, ucs_status_t status)
 {
     if (status == UCS_ERR_UNREACHABLE) {
-        ucs_diag("a rail over %s/%s is left out: %s", lane->resource->transport,
-                 lane->resource->device, lane->trouble);
+        ucs_diag("a rail over %s/%s is left out: %s", uct_lane_resource(lane)->transport,
+                 uct_lane_resource(lane)->device, uct_lane_trouble(lane, "no answer"));
         ucp_conn_retire_lane(conn, lane); /* it has carried nothing, and nothing was lent on it */
         ucp_rails_retry_later(conn);
         return;
@@ -179,9 +186,9 @@ void ucp_link_report_lost(ucp_conn_t *conn, const uct_lane_t *lane, const uct_la
     conn->rails.lost = 1 + lane->iface->index;
     if (conn->worker->lost_links[lane->iface->index]++ == 0 && is_news) {
         ucs_warn("lost the link to a peer over %s/%s (%s): %s/%s takes over",
-                 lane->resource->transport, lane->resource->device,
-                 lane->trouble[0] != '\0' ? lane->trouble : "it went silent",
-                 successor->resource->transport, successor->resource->device);
+                 uct_lane_resource(lane)->transport, uct_lane_resource(lane)->device,
+                 uct_lane_trouble(lane, "it went silent"), uct_lane_resource(successor)->transport,
+                 uct_lane_resource(successor)->device);
     }
 }
 
@@ -190,8 +197,8 @@ void ucp_link_report_working(ucp_conn_t *conn, const uct_lane_t *lane)
     if (conn->rails.lost == 1 + lane->iface->index) {
         conn->rails.lost = 0;
         if (--conn->worker->lost_links[lane->iface->index] == 0) {
-            ucs_warn("the link over %s/%s is back", lane->resource->transport,
-                     lane->resource->device);
+            ucs_warn("the link over %s/%s is back", uct_lane_resource(lane)->transport,
+                     uct_lane_resource(lane)->device);
         }
     }
 }

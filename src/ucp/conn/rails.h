@@ -22,8 +22,7 @@ typedef struct {
     bool awaits_answer;  /* the peer has not spoken on the main lane, so could not stop a late write
                           */
     uint8_t lost;        /* 1 + the index of the iface whose link was last lost, or 0 */
-    ucs_time_t retry_at; /* no more are opened before this */
-
+    uint32_t retry_at;   /* in milliseconds, unless 0: no more are opened before this */
 } ucp_rails_t;
 
 void ucp_rails_open(ucp_conn_t *conn);

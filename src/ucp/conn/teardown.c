@@ -30,9 +30,9 @@ void ucp_conn_abort(ucp_conn_t *conn, ucs_status_t status)
     ucp_conn_fail(conn, status);
     if (conn->state == UCP_CONN_DRAINING) {
         ucp_conn_step(conn, UCP_CONN_ABORTED);
-        for (unsigned i = 0; i < UCP_MAX_LANES; i++) {
-            if (conn->lanes[i] != NULL) {
-                ucp_conn_retire_lane(conn, conn->lanes[i]);
+        for (unsigned i = 0; i < conn->num_places; i++) {
+            if (ucp_conn_lane_at(conn, i) != NULL) {
+                ucp_conn_retire_lane(conn, ucp_conn_lane_at(conn, i));
             }
         }
     }
@@ -92,9 +92,9 @@ void ucp_conn_teardown(ucp_conn_t *conn, ucs_status_t status)
         conn->ep->flags |= UCP_EP_UNPAIRED;
     }
     ucs_list_init(&released);
+    ucs_list_splice_tail(&conn->bulk, &conn->held); /* which becomes the canceled list */
     ucp_conn_sort_requests(conn, &conn->waiting, &released);
     ucp_conn_sort_requests(conn, &conn->bulk, &released);
-    ucp_conn_sort_requests(conn, &conn->held, &released);
     ucp_conn_sort_requests(conn, &conn->pending, &released);
     conn->lane = NULL;
     ucp_conn_step(conn, UCP_CONN_TORN_DOWN);
@@ -212,8 +212,7 @@ void ucp_conn_part(ucp_conn_t *conn)
 
 void ucp_conn_abandon(ucp_conn_t *conn)
 {
-    ucs_list_t *lists[] = {&conn->pending, &conn->bulk, &conn->held, &conn->waiting,
-                           &conn->canceled};
+    ucs_list_t *lists[] = {&conn->pending, &conn->bulk, &conn->waiting, &conn->canceled};
 
     for (size_t i = 0; i < ucs_array_size(lists); i++) {
         ucs_list_for_each(ucp_request_t, request, lists[i], link) {

@@ -64,11 +64,10 @@ static void ucp_dump_tags(const ucp_tag_match_t *tags, FILE *stream)
 static void ucp_dump_conn(const ucp_conn_t *conn, FILE *stream)
 {
     static const ucs_list_t none = {(ucs_list_t *)&none, (ucs_list_t *)&none};
-    const ucs_list_t *lists[]    = {
-           &conn->pending, &conn->bulk,     &conn->held,
-           &conn->waiting, &conn->canceled, conn->stream != NULL ? &conn->stream->receives : &none};
-    ucp_listing_t listing = {stream, 0};
-    bool is_idle          = ucp_conn_is_flushed(conn) && conn->close_request == NULL;
+    const ucs_list_t *lists[]    = {&conn->pending, &conn->bulk, &conn->held, &conn->waiting,
+                                 conn->stream != NULL ? &conn->stream->receives : &none};
+    ucp_listing_t listing        = {stream, 0};
+    bool is_idle                 = ucp_conn_is_flushed(conn) && conn->close_request == NULL;
 
     for (size_t i = 0; i < ucs_array_size(lists); i++) {
         is_idle &= ucs_list_is_empty(lists[i]);
@@ -77,7 +76,8 @@ static void ucp_dump_conn(const ucp_conn_t *conn, FILE *stream)
         return;
     }
     fprintf(stream, "#   peer %016" PRIx64 " over %s: %s%s, %u writes unacknowledged\n",
-            conn->ep->peer_id, conn->lane != NULL ? conn->lane->resource->transport : "no lane",
+            conn->ep->peer_id,
+            conn->lane != NULL ? uct_lane_resource(conn->lane)->transport : "no lane",
             conn->status != UCS_OK ? ucs_status_string(conn->status) : ucp_conn_state_name(conn),
             conn->close_request != NULL ? ", closing" : "",
             conn->order.writes_sent - conn->order.writes_acked);

@@ -31,8 +31,9 @@ static void ucp_print_protocols(FILE *stream, const ucp_path_t *path, ucp_layout
 
 static void ucp_print_path(FILE *stream, const ucp_ep_t *ep, const uct_iface_t *iface)
 {
-    const uct_lane_t *lane         = ep->conn->lane;
-    const uct_resource_t *resource = lane != NULL ? lane->resource : iface->domain->resources;
+    const uct_lane_t *lane = ep->conn->lane;
+    const uct_resource_t *resource =
+        lane != NULL ? uct_lane_resource(lane) : iface->domain->resources;
     bool can_get = lane != NULL ? lane->caps & UCT_LANE_CAP_GET : iface->transport->get != NULL;
     ucp_path_t path =
         lane != NULL ? ep->conn->path
@@ -56,8 +57,8 @@ static void ucp_print_path(FILE *stream, const ucp_ep_t *ep, const uct_iface_t *
     if (*why != '\0') {
         fprintf(stream, "#   passed over: %s\n", why);
     }
-    if (ep->conn->dialing.tried != NULL) {
-        fprintf(stream, "#   failed to connect: %s\n", ep->conn->dialing.tried);
+    if (ep->conn->dialing != NULL && ep->conn->dialing->tried != NULL) {
+        fprintf(stream, "#   failed to connect: %s\n", ep->conn->dialing->tried);
     }
 }
 
@@ -68,14 +69,15 @@ static void ucp_info_connected(ucp_conn_t *conn)
     const char *setting    = worker->context->config.proto_info;
     bool is_wanted;
 
-    ucp_report_resource(lane->resource);
+    ucp_report_resource(uct_lane_resource(lane));
     if (worker->described & UCS_BIT(lane->iface->index)) {
         return;
     }
     worker->described |= UCS_BIT(lane->iface->index);
-    ucs_info("%s: tag(%s/%s) am(%s/%s) rma(%s/%s)", worker->name, lane->resource->transport,
-             lane->resource->device, lane->resource->transport, lane->resource->device,
-             lane->resource->transport, lane->resource->device);
+    ucs_info("%s: tag(%s/%s) am(%s/%s) rma(%s/%s)", worker->name,
+             uct_lane_resource(lane)->transport, uct_lane_resource(lane)->device,
+             uct_lane_resource(lane)->transport, uct_lane_resource(lane)->device,
+             uct_lane_resource(lane)->transport, uct_lane_resource(lane)->device);
     if (ucs_parse_flag(setting, &is_wanted) ? is_wanted : strcasecmp(setting, "auto") != 0) {
         char *text   = NULL;
         size_t size  = 0;
@@ -124,13 +126,14 @@ void ucp_ep_print_info(ucp_ep_h ep, FILE *stream)
         ucp_print_path(stream, ep, iface);
     }
     if (ucp_ep_is_used(ep)) {
+        size_t parked = conn->state >= UCP_CONN_TORN_DOWN ? ucs_list_length(&conn->canceled) : 0;
         fprintf(stream,
                 "#   status: %s\n#   lanes: %u\n#   queued: %zu\n#   waiting: %zu\n"
                 "#   canceled: %zu parked until the lanes close\n",
                 ucs_status_string(conn->status), conn->num_lanes,
                 ucs_list_length(&conn->pending) + ucs_list_length(&conn->bulk) +
-                    ucs_list_length(&conn->held),
-                ucs_list_length(&conn->waiting), ucs_list_length(&conn->canceled));
+                    ucs_list_length(&conn->held) - parked,
+                ucs_list_length(&conn->waiting), parked);
     }
     fprintf(stream, "#\n");
 }
@@ -175,9 +178,9 @@ static void ucp_ep_list_transports(const ucp_ep_t *ep, ucp_transports_t *list)
     unsigned room            = list->num_entries;
 
     list->num_entries = 0;
-    for (unsigned i = 0; i < UCP_MAX_LANES; i++) {
-        if (ep->conn->lanes[i] != NULL) {
-            ucp_transports_add(list, room, ep->conn->lanes[i]->resource);
+    for (unsigned i = 0; i < ep->conn->num_places; i++) {
+        if (ucp_conn_lane_at(ep->conn, i) != NULL) {
+            ucp_transports_add(list, room, uct_lane_resource(ucp_conn_lane_at(ep->conn, i)));
         }
     }
     if (list->num_entries == 0 && iface != NULL) {

@@ -57,8 +57,8 @@ static void ucp_waits_print_peer(FILE *stream, const ucp_conn_t *conn, const cha
         fprintf(stream, "worker %016" PRIx64, conn->ep->peer_id);
     }
     if (conn->lane != NULL) {
-        fprintf(stream, " over %s/%s", conn->lane->resource->transport,
-                conn->lane->resource->device);
+        fprintf(stream, " over %s/%s", uct_lane_resource(conn->lane)->transport,
+                uct_lane_resource(conn->lane)->device);
     }
     fprintf(stream, ": %s\n",
             conn->state < UCP_CONN_OPEN ? "it has not been reached yet"
@@ -90,9 +90,10 @@ static void ucp_waits_sight_conn(ucp_waits_t *waits, ucp_conn_t *conn)
 
     ucp_waits_sight_queue(waits, conn, &conn->pending, "it has no room, or a fence waits for it");
     ucp_waits_sight_queue(waits, conn, &conn->bulk, "it has no room");
-    ucp_waits_sight_queue(waits, conn, &conn->held, "it does not read its stream");
+    ucp_waits_sight_queue(waits, conn, &conn->held,
+                          conn->state < UCP_CONN_TORN_DOWN ? "it does not read its stream"
+                                                           : "a lane to it is still closing");
     ucp_waits_sight_queue(waits, conn, &conn->waiting, "it has not answered");
-    ucp_waits_sight_queue(waits, conn, &conn->canceled, "a lane to it is still closing");
     if (conn->stream != NULL) {
         ucp_waits_sight_queue(waits, conn, &conn->stream->receives, "it has not sent enough");
     }

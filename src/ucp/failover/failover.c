@@ -53,9 +53,7 @@ bool ucp_failover_start(ucp_conn_t *conn, bool was_held)
     ucs_list_init(&failover->out.released);
     ucp_outbox_rewind(&failover->out);
     conn->failover            = failover;
-    conn->send                = ucp_outbox_send;
-    conn->inject              = ucp_outbox_inject;
-    conn->flush               = ucp_outbox_flush;
+    conn->carrier             = &ucp_outbox_carrier;
     conn->notice_due          = true;
     conn->rails.awaits_answer = true;
     ucp_conn_configure(conn);
@@ -91,6 +89,7 @@ static void ucp_failover_free(ucp_conn_t *conn)
         ended->tokens[ended->next++ % UCP_ENDED_STREAMS] = failover->in.peer_token;
     }
     ucp_outbox_cleanup(&failover->out);
+    free(failover->stand_in.trouble);
     free(failover->in.parts);
     free(failover);
 }

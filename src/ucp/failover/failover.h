@@ -88,12 +88,8 @@ bool ucp_failover_start(ucp_conn_t *conn, bool was_held);
 /* Whether the end with this token has had a connection here other than `conn`. */
 bool ucp_failover_has_met(const ucp_conn_t *conn, uint64_t token);
 
-/* outbox.c: a connection's send, inject and flush. */
-ucs_status_t ucp_outbox_send(uct_lane_t *lane, const uct_message_t *message,
-                             uct_completion_t *comp);
-bool ucp_outbox_inject(uct_lane_t *lane, uint8_t id, uint64_t header, const void *payload,
-                       size_t length);
-ucs_status_t ucp_outbox_flush(uct_lane_t *lane, uct_completion_t *comp);
+/* outbox.c */
+extern const uct_transport_t ucp_outbox_carrier;
 ucs_status_t ucp_outbox_add_address(ucp_failover_t *failover);
 /* Sends a message that is not counted on any lane. */
 ucs_status_t ucp_outbox_send_plain(uct_lane_t *lane, const void *message, size_t length);

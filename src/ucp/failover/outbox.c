@@ -208,7 +208,8 @@ static bool ucp_outbox_has_room(ucp_failover_t *failover)
     return ucp_outbox_is_clear(failover) && failover->out.bytes < UCP_OUTBOX_LIMIT;
 }
 
-ucs_status_t ucp_outbox_send(uct_lane_t *lane, const uct_message_t *message, uct_completion_t *comp)
+static ucs_status_t ucp_outbox_send(uct_lane_t *lane, const uct_message_t *message,
+                                    uct_completion_t *comp)
 {
     ucp_failover_t *failover = ucp_lane_failover(lane);
     ucp_outbox_t *out        = &failover->out;
@@ -248,8 +249,8 @@ ucs_status_t ucp_outbox_send(uct_lane_t *lane, const uct_message_t *message, uct
     return UCS_INPROGRESS;
 }
 
-bool ucp_outbox_inject(uct_lane_t *lane, uint8_t id, uint64_t header, const void *payload,
-                       size_t length)
+static bool ucp_outbox_inject(uct_lane_t *lane, uint8_t id, uint64_t header, const void *payload,
+                              size_t length)
 {
     ucp_failover_t *failover = ucp_lane_failover(lane);
     ucp_kept_t *kept =
@@ -267,7 +268,7 @@ bool ucp_outbox_inject(uct_lane_t *lane, uint8_t id, uint64_t header, const void
     return true;
 }
 
-ucs_status_t ucp_outbox_flush(uct_lane_t *lane, uct_completion_t *comp)
+static ucs_status_t ucp_outbox_flush(uct_lane_t *lane, uct_completion_t *comp)
 {
     ucp_failover_t *failover = ucp_lane_failover(lane);
 
@@ -280,6 +281,9 @@ ucs_status_t ucp_outbox_flush(uct_lane_t *lane, uct_completion_t *comp)
     return lane->iface->transport->flush != NULL ? lane->iface->transport->flush(lane, comp)
                                                  : UCS_OK;
 }
+
+const uct_transport_t ucp_outbox_carrier = {
+    .send = ucp_outbox_send, .inject = ucp_outbox_inject, .flush = ucp_outbox_flush};
 
 ucs_status_t ucp_outbox_add_address(ucp_failover_t *failover)
 {

@@ -3,6 +3,8 @@
 
 #include <ucp/base/report.h>
 
+#include <stdlib.h>
+
 #define UCP_SWITCH_PAUSE        (100 * UCS_MSEC) /* between two rounds over the routes */
 #define UCP_SWITCH_RETURN_TIME  UCS_SEC          /* between two looks for a better route */
 #define UCP_SWITCH_WARN_AFTER   (10 * UCS_SEC)
@@ -75,7 +77,7 @@ static void ucp_failover_switch(ucp_failover_t *failover, uct_lane_t *lane, uint
         ucp_link_report_lost(conn, old, lane);
     }
     ucp_link_report_working(conn, lane);
-    ucp_report_resource(lane->resource);
+    ucp_report_resource(uct_lane_resource(lane));
     if (failover->candidate != NULL && failover->candidate != lane) {
         ucp_failover_retire(failover, failover->candidate);
     }
@@ -126,7 +128,8 @@ static void ucp_failover_give_up(ucp_failover_t *failover, ucs_status_t status)
     if (status != UCS_ERR_CONNECTION_RESET) {
         ucs_log(ucp_conn_is_watched(conn) ? UCS_LOG_LEVEL_DIAG : UCS_LOG_LEVEL_ERROR,
                 "lost a peer over %s/%s, and no other link reaches it: %s",
-                conn->lane->resource->transport, conn->lane->resource->device, conn->lane->trouble);
+                uct_lane_resource(conn->lane)->transport, uct_lane_resource(conn->lane)->device,
+                uct_lane_trouble(conn->lane, "it went silent"));
     }
     if (failover->candidate != NULL) {
         ucp_failover_retire(failover, failover->candidate);
@@ -155,7 +158,8 @@ static void ucp_failover_end_round(ucp_failover_t *failover)
     if (now - failover->lost_at >= UCP_SWITCH_WARN_AFTER && !ucp_conn_is_watched(conn)) {
         ucs_warn_once("no link reaches a peer that was on %s/%s: waiting for one, up to "
                       "UCX_LANEWAY_TCP_OUTAGE",
-                      conn->lane->resource->transport, conn->lane->resource->device);
+                      uct_lane_resource(conn->lane)->transport,
+                      uct_lane_resource(conn->lane)->device);
     }
     ucp_conn_set_alarm(conn, now + UCP_SWITCH_PAUSE);
 }
@@ -168,7 +172,7 @@ static bool ucp_failover_should_skip(const ucp_failover_t *failover, const ucp_r
     return !route->iface->transport->is_network || route->path != 0 ||
            (!ucp_failover_is_up(failover) && failover->round_began == failover->lost_at &&
             failover->cause != UCS_ERR_CONNECTION_RESET &&
-            strcmp(route->iface->domain->resources->device, lost->resource->device) == 0);
+            strcmp(route->iface->domain->resources->device, uct_lane_resource(lost)->device) == 0);
 }
 
 /* Tries the next route: any, if the main lane is lost, and else one that is better. */
@@ -224,7 +228,9 @@ static void ucp_failover_lose_main(ucp_failover_t *failover, ucs_status_t status
 
     failover->unanswered =
         failover->in.epoch != failover->epoch ? failover->unanswered + was_closed : 0;
+    free(failover->stand_in.trouble);
     failover->stand_in     = *conn->lane;
+    conn->lane->trouble    = NULL;
     failover->out.gap_lane = NULL;
     ucp_failover_retire(failover, conn->lane);
     conn->lane = &failover->stand_in;

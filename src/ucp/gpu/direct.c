@@ -248,7 +248,7 @@ bool ucp_gpu_register(ucp_request_t *request, const uct_lane_t *lane, bool is_pu
 
 static void ucp_gpu_lend_keys(ucp_request_t *request, ucp_wire_offer_t *offer)
 {
-    for (unsigned i = 0; i < UCP_MAX_LANES && offer->num_keys < UCP_MAX_RAILS; i++) {
+    for (unsigned i = 0; i < request->conn->num_places && offer->num_keys < UCP_MAX_RAILS; i++) {
         const uct_lane_t *lane = ucp_conn_live_lane(request->conn, i);
         if (lane == NULL || !(lane->caps & UCT_LANE_CAP_GET) ||
             ucp_wire_offer_has_domain(offer, lane->iface->domain->id)) {

@@ -1,5 +1,7 @@
 #include "eager.h"
 
+#include <stdlib.h>
+
 /* Long pieces are copied faster if each starts at the same place in a cache line. */
 static size_t ucp_eager_piece_length(size_t left, size_t room)
 {
@@ -21,8 +23,8 @@ ucs_status_t ucp_request_send_piece(ucp_request_t *request, uct_lane_t *lane, ui
         message.pack    = NULL;
     }
     ucs_status_t status = ucp_request_posted(
-        request, (lane == request->conn->lane ? request->conn->send : lane->iface->transport->send)(
-                     lane, &message, ucp_request_post(request)));
+        request, (lane == request->conn->lane ? request->conn->carrier : lane->iface->transport)
+                     ->send(lane, &message, ucp_request_post(request)));
     if (status != UCS_OK) {
         return status;
     }
@@ -85,7 +87,7 @@ ucs_status_ptr_t ucp_eager_send_now(ucp_ep_t *ep, uint8_t id, uint64_t header, c
 
 void ucp_sink_open_request(ucp_conn_t *conn, ucp_request_t *request, size_t length)
 {
-    conn->sink = (ucp_sink_t){.left = length, .request = request};
+    *conn->sink = (ucp_sink_t){.conn = conn, .left = length, .request = request};
     ucp_request_bind(request, conn);
     ucp_request_wait(request, UCP_STATE_FILLING);
 }
@@ -93,18 +95,19 @@ void ucp_sink_open_request(ucp_conn_t *conn, ucp_request_t *request, size_t leng
 void ucp_sink_open_desc(ucp_conn_t *conn, ucp_desc_t *desc, size_t length,
                         void (*on_whole)(ucp_conn_t *, ucp_desc_t *))
 {
-    conn->sink = (ucp_sink_t){.left = length, .desc = desc, .on_whole = on_whole};
+    *conn->sink = (ucp_sink_t){.conn = conn, .left = length, .desc = desc, .on_whole = on_whole};
     if (desc != NULL) {
-        conn->sink.dest = desc->data;
+        conn->sink->dest = desc->data;
         desc->flags |= UCP_DESC_PARTIAL;
     }
 }
 
 static void ucp_sink_close(ucp_conn_t *conn, ucs_status_t status)
 {
-    ucp_sink_t sink = conn->sink;
+    ucp_sink_t sink = *conn->sink;
 
-    conn->sink = (ucp_sink_t){0};
+    free(conn->sink);
+    conn->sink = NULL;
     if (sink.desc != NULL) {
         sink.desc->flags &= ~UCP_DESC_PARTIAL;
         sink.desc->status = status;
@@ -116,9 +119,9 @@ static void ucp_sink_close(ucp_conn_t *conn, ucs_status_t status)
 
 static void ucp_sink_feed(ucp_conn_t *conn, const void *data, size_t length)
 {
-    ucp_sink_t *sink = &conn->sink;
+    ucp_sink_t *sink = conn->sink;
 
-    if (length > sink->left || sink->placing.count > 0) {
+    if (sink == NULL || length > sink->left || sink->placing.count > 0) {
         ucp_conn_reject_message(conn, "fragment");
         return;
     }
@@ -134,18 +137,28 @@ static void ucp_sink_feed(ucp_conn_t *conn, const void *data, size_t length)
     }
 }
 
+/* False without memory, and the connection ends. */
+static bool ucp_sink_open(ucp_conn_t *conn, const void *header, size_t length,
+                          ucp_sink_opener_t open)
+{
+    if ((conn->sink = malloc(sizeof(*conn->sink))) == NULL) {
+        ucp_conn_abort(conn, UCS_ERR_NO_MEMORY);
+        return false;
+    }
+    open(conn, header, length);
+    conn->sink->has_seen_first = true;
+    return true;
+}
+
 void ucp_sink_handle_first(ucp_conn_t *conn, const void *data, size_t length, size_t header_length,
                            ucp_sink_opener_t open)
 {
-    if (length < header_length || (ucp_sink_is_open(&conn->sink) && !conn->sink.has_seen_first)) {
+    if (length < header_length || (conn->sink != NULL && !conn->sink->has_seen_first)) {
         ucp_conn_reject_message(conn, "first fragment");
-        return;
+    } else if (conn->sink != NULL || ucp_sink_open(conn, data, length - header_length, open)) {
+        conn->sink->has_seen_first = false;
+        ucp_sink_feed(conn, (const char *)data + header_length, length - header_length);
     }
-    if (!conn->sink.has_seen_first) {
-        open(conn, data, length - header_length);
-    }
-    conn->sink.has_seen_first = false;
-    ucp_sink_feed(conn, (const char *)data + header_length, length - header_length);
 }
 
 static void ucp_sink_handle_more(uct_lane_t *lane, const void *data, size_t length)
@@ -155,11 +168,11 @@ static void ucp_sink_handle_more(uct_lane_t *lane, const void *data, size_t leng
 
 static void ucp_sink_on_placed(uct_completion_t *comp)
 {
-    ucp_conn_t *conn = ucs_container_of(comp, ucp_conn_t, sink.placing);
+    ucp_conn_t *conn = ucs_container_of(comp, ucp_sink_t, placing)->conn;
 
     if (comp->status != UCS_OK) {
         ucp_conn_abort(conn, UCS_ERR_CONNECTION_RESET);
-    } else if (conn->sink.left == 0) {
+    } else if (conn->sink->left == 0) {
         ucp_sink_close(conn, UCS_OK);
     }
 }
@@ -167,17 +180,13 @@ static void ucp_sink_on_placed(uct_completion_t *comp)
 void *ucp_sink_place(uct_lane_t *lane, const void *header, size_t length, ucp_sink_opener_t open)
 {
     ucp_conn_t *conn = lane->owner;
-    ucp_sink_t *sink = &conn->sink;
     char *dest       = NULL;
 
-    if (open != NULL) {
-        if (ucp_sink_is_open(sink)) {
-            return NULL;
-        }
-        open(conn, header, length);
-        sink->has_seen_first = true;
+    if (open != NULL && (conn->sink != NULL || !ucp_sink_open(conn, header, length, open))) {
+        return NULL;
     }
-    if (length > sink->left || sink->placing.count > 0) {
+    ucp_sink_t *sink = conn->sink;
+    if (sink == NULL || length > sink->left || sink->placing.count > 0) {
         return NULL;
     }
     if (sink->desc != NULL) {
@@ -205,7 +214,9 @@ static void *ucp_sink_place_more(uct_lane_t *lane, const void *header, size_t le
 /* Teardown has ended the sink's request. */
 static void ucp_sink_fail(ucp_conn_t *conn)
 {
-    ucp_sink_close(conn, conn->status);
+    if (conn->sink != NULL) {
+        ucp_sink_close(conn, conn->status);
+    }
 }
 
 const ucp_feature_t ucp_eager_feature = {

@@ -33,10 +33,17 @@ ucs_status_t ucp_eager_sent(ucp_request_t *request);
 ucs_status_ptr_t ucp_eager_send_now(ucp_ep_t *ep, uint8_t id, uint64_t header, const void *payload,
                                     size_t length, const ucp_request_param_t *param);
 
-UCS_INLINE bool ucp_sink_is_open(const ucp_sink_t *sink)
-{
-    return sink->left > 0 || sink->request != NULL || sink->desc != NULL;
-}
+/* Where the fragments of the eager message under way go. */
+typedef struct ucp_sink {
+    ucp_conn_t *conn;
+    size_t left;
+    ucp_request_t *request;
+    ucp_desc_t *desc;
+    char *dest; /* in the descriptor */
+    void (*on_whole)(ucp_conn_t *conn, ucp_desc_t *desc);
+    uct_completion_t placing; /* counts a fragment that the lane is reading in place */
+    bool has_seen_first;      /* its header was handled when the lane asked where to place it */
+} ucp_sink_t;
 
 /* Opens the sink for a FIRST message with this header and `length` bytes behind it. */
 typedef void (*ucp_sink_opener_t)(ucp_conn_t *conn, const void *header, size_t length);

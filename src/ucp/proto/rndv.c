@@ -116,8 +116,8 @@ static ucs_status_t ucp_rndv_send_stripe(ucp_request_t *request, const ucp_wire_
     ucp_conn_t *conn    = request->conn;
     ucs_status_t status = UCS_ERR_NO_RESOURCE;
 
-    for (unsigned i = 0; i < UCP_MAX_LANES && status == UCS_ERR_NO_RESOURCE; i++) {
-        uct_lane_t *lane = ucp_conn_live_lane(conn, request->next_lane++ % UCP_MAX_LANES);
+    for (unsigned i = 0; i < conn->num_places && status == UCS_ERR_NO_RESOURCE; i++) {
+        uct_lane_t *lane = ucp_conn_live_lane(conn, request->next_lane++ % conn->num_places);
         if (lane == NULL || (lane != conn->lane && !ucp_lane_is_rail(lane))) {
             continue;
         }

@@ -24,7 +24,7 @@ static unsigned ucp_zcopy_find_rails(const ucp_conn_t *conn, const ucp_zcopy_t *
 
     for (unsigned k = 0;
          k < zcopy->num_keys && count < ucs_min(ucs_max(zcopy->max_rails, 1), UCP_MAX_RAILS); k++) {
-        for (unsigned i = 0; i < UCP_MAX_LANES; i++) {
+        for (unsigned i = 0; i < conn->num_places; i++) {
             uct_lane_t *lane = ucp_conn_live_lane(conn, i);
             if (lane != NULL && (lane->caps & cap) &&
                 ucp_lane_may_zcopy(conn, lane, zcopy->is_put) &&
@@ -131,7 +131,7 @@ void ucp_zcopy_lend(ucp_request_t *request, ucp_wire_offer_t *offer, unsigned ac
     const ucp_conn_t *conn = request->conn;
 
     ucp_request_take_back(request, NULL); /* from an earlier try */
-    for (uint8_t i = 0; i < UCP_MAX_LANES && offer->num_keys < UCP_MAX_RAILS; i++) {
+    for (uint8_t i = 0; i < conn->num_places && offer->num_keys < UCP_MAX_RAILS; i++) {
         uct_lane_t *lane = ucp_conn_live_lane(conn, i);
         uct_mem_t plain  = {(uintptr_t)request->data.buffer, 0};
         uct_mem_t *mem   = &plain;

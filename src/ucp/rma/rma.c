@@ -149,7 +149,7 @@ static void ucp_rma_choose_keys(ucp_request_t *request, ucp_conn_t *conn, const 
         ucp_rails_open(conn);
     }
     request->rma.keys[request->rma.num_keys++] = *key;
-    for (unsigned i = 0; i < UCP_MAX_LANES && request->rma.num_keys < wanted; i++) {
+    for (unsigned i = 0; i < conn->num_places && request->rma.num_keys < wanted; i++) {
         const ucp_wire_key_t *other = ucp_rma_find_key(rkey, ucp_conn_live_lane(conn, i));
         if (other != NULL && other != key) {
             request->rma.keys[request->rma.num_keys++] = *other;

@@ -200,7 +200,7 @@ static void ucp_tag_handle_first(uct_lane_t *lane, const void *data, size_t leng
 
     /* A generic datatype's message is a fragment even if it turns out to be the only one. */
     if (length < sizeof(*first) || first->length != length - sizeof(*first) ||
-        first->sync_id != 0 || ucp_sink_is_open(&conn->sink) || conn->sink.has_seen_first) {
+        first->sync_id != 0 || conn->sink != NULL) {
         ucp_sink_handle_first(conn, data, length, sizeof(*first), ucp_tag_open_sink);
         return;
     }
@@ -255,14 +255,14 @@ static bool ucp_tag_take_over_sink(ucp_request_t *request, ucp_desc_t *desc)
 {
     ucp_conn_t *conn = ucp_desc_conn(request->worker, desc);
 
-    if (conn == NULL || conn->status != UCS_OK || conn->sink.placing.count > 0 ||
-        conn->sink.has_seen_first || !ucp_data_is_flat(&request->data) ||
+    if (conn == NULL || conn->status != UCS_OK || conn->sink->placing.count > 0 ||
+        conn->sink->has_seen_first || !ucp_data_is_flat(&request->data) ||
         desc->length > request->data.length) {
         return false;
     }
     ucp_tag_accept(request, desc->tag, desc->length);
-    ucp_data_unpack(&request->data, desc->data, desc->length - conn->sink.left);
-    ucp_sink_open_request(conn, request, conn->sink.left);
+    ucp_data_unpack(&request->data, desc->data, desc->length - conn->sink->left);
+    ucp_sink_open_request(conn, request, conn->sink->left);
     ucp_desc_put(request->worker, desc);
     return true;
 }

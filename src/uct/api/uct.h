@@ -31,6 +31,8 @@ BEGIN_C_DECLS
 #define UCT_MAX_INJECTED_PUT 4096
 #define UCT_DISTANCE_STEP    256
 
+#define UCT_MAX_LIMITED_REGION (4095 * UCS_MIB)
+
 typedef struct uct_transport uct_transport_t;
 typedef struct uct_selection uct_selection_t;
 
@@ -46,6 +48,7 @@ typedef struct {
     uint64_t id; /* random: tells which of a region's keys fits a lane */
     uct_resource_t *resources;
     unsigned num_resources;
+    bool limits_regions; /* mem_reg takes no more than UCT_MAX_LIMITED_REGION bytes */
 } uct_domain_t;
 
 /* In order of preference. */
@@ -92,37 +95,48 @@ typedef struct {
     uint64_t channel;    /* chosen by the caller; equal at both ends */
     uint8_t iface_index; /* the peer's */
     uint8_t path;        /* below what `reachable` returned; equal at both ends */
-} uct_lane_key_t;
+} UCS_PACKED uct_lane_key_t;
 
 enum {
-    UCT_LANE_CAP_GET    = UCS_BIT(0),
-    UCT_LANE_CAP_PUT    = UCS_BIT(1),
-    UCT_LANE_CAP_ATOMIC = UCS_BIT(2)
+    UCT_LANE_CAP_GET      = UCS_BIT(0),
+    UCT_LANE_CAP_PUT      = UCS_BIT(1),
+    UCT_LANE_CAP_ATOMIC   = UCS_BIT(2),
+    UCT_LANE_CAP_COHERENT = UCS_BIT(3) /* its atomics are atomic against the peer's CPUs too */
 };
 
-/* The transport may change limits and capabilities at any time, as it learns of the peer. */
+/* The transport may change limits and capabilities at any time, as it learns of the peer. A worker
+ * may have 100,000 of these, so it has no padding to spare. */
 struct uct_lane {
     uct_iface_t *iface;
     void *owner;             /* the caller's */
     void *landing;           /* the caller's, from `place` to `placed` */
     uint32_t max_inject;     /* payload of an inject; 0 without that operation */
     uint32_t max_message;    /* header and payload of a send */
-    size_t max_rma;          /* bytes in one get or put */
-    uint32_t max_put_inject; /* 0 without that operation; at most UCT_MAX_INJECTED_PUT */
-    unsigned caps;
+    uint32_t max_rma;        /* bytes in one get or put */
+    uint16_t max_put_inject; /* 0 without that operation; at most UCT_MAX_INJECTED_PUT */
+    uint8_t caps;
     /* Set by the caller, perhaps later: either end handles peer failure. The transport then
      * notices a dead peer even when idle, and `closed` never waits for the peer. */
     bool watched;
+    uct_lane_key_t key;
     bool impatient; /* set by the caller: there is another way to try, so give up connecting soon */
+    bool is_refused; /* by the time of `failed`: the peer's host said that no such worker listens */
     /* Set by the caller, perhaps later, unless 0: there is another way to the peer, so fail once
      * the link has been silent this long, idle or not. A peer that only computes is not silent. */
     ucs_time_t patience;
-    bool is_refused; /* by the time of `failed`: the peer's host said that no such worker listens */
     uint64_t peer_domain_id; /* known by the time that caps has a bit */
-    uct_lane_key_t key;
-    const uct_resource_t *resource;
-    char trouble[112]; /* for the user, by the time of `failed`; may be empty */
+    char *trouble;           /* for the user, by the time of `failed`; may be NULL */
 };
+
+UCS_INLINE const uct_resource_t *uct_lane_resource(const uct_lane_t *lane)
+{
+    return lane->iface->domain->resources;
+}
+
+UCS_INLINE const char *uct_lane_trouble(const uct_lane_t *lane, const char *otherwise)
+{
+    return lane->trouble != NULL ? lane->trouble : otherwise;
+}
 
 /* Counts operations in flight. The caller raises `count` before each post and lowers it again
  * unless the result is UCS_INPROGRESS. `func` runs when the count falls to 0. */
@@ -362,6 +376,8 @@ void uct_domain_init(uct_domain_t *domain, const uct_transport_t *transport);
 ucs_status_t uct_domain_append(uct_domain_list_t *list, uct_domain_t *domain);
 void uct_iface_init(uct_iface_t *iface, uct_domain_t *domain, uct_worker_t *worker, uint8_t index);
 void uct_lane_init(uct_lane_t *lane, uct_iface_t *iface, const uct_lane_key_t *key);
+void uct_lane_set_trouble(uct_lane_t *lane, const char *format, ...) UCS_PRINTF(2, 3);
+void uct_lane_free(uct_lane_t *lane);
 
 /* For callers. */
 ucs_status_t uct_iface_open(uct_domain_t *domain, uct_worker_t *worker, uint8_t index,

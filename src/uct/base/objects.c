@@ -6,6 +6,10 @@
 #include <ucs/host/sys.h>
 #include <ucs/sys/copy.h>
 
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+
 void uct_domain_init(uct_domain_t *domain, const uct_transport_t *transport)
 {
     *domain = (uct_domain_t){.transport = transport, .id = ucs_random()};
@@ -78,10 +82,25 @@ uct_peer_t uct_iface_as_peer(const uct_iface_t *iface)
 
 void uct_lane_init(uct_lane_t *lane, uct_iface_t *iface, const uct_lane_key_t *key)
 {
-    *lane = (uct_lane_t){.iface       = iface,
-                         .max_message = UCT_MIN_MESSAGE,
-                         .key         = *key,
-                         .resource    = iface->domain->resources};
+    *lane = (uct_lane_t){.iface = iface, .max_message = UCT_MIN_MESSAGE, .key = *key};
+}
+
+void uct_lane_set_trouble(uct_lane_t *lane, const char *format, ...)
+{
+    va_list args;
+
+    free(lane->trouble);
+    va_start(args, format);
+    if (vasprintf(&lane->trouble, format, args) < 0) {
+        lane->trouble = NULL;
+    }
+    va_end(args);
+}
+
+void uct_lane_free(uct_lane_t *lane)
+{
+    free(lane->trouble);
+    free(lane);
 }
 
 size_t uct_message_write(const uct_message_t *message, void *dest)

@@ -104,7 +104,7 @@ void uct_ib_lane_free(uct_ib_lane_t *lane)
     ucs_list_del(&lane->needy_link);
     iface->num_lanes--;
     iface->num_connecting -= !lane->is_connected;
-    free(lane);
+    uct_lane_free(&lane->super);
 }
 
 void uct_ib_lane_need_attention(uct_ib_lane_t *lane)
@@ -156,7 +156,9 @@ void uct_ib_lane_fail(uct_ib_lane_t *lane, ucs_status_t status, const char *form
     lane->room -= UCT_IB_NO_ROOM;
     if (format != NULL) {
         va_start(args, format);
-        vsnprintf(lane->super.trouble, sizeof(lane->super.trouble), format, args);
+        if (vasprintf(&lane->super.trouble, format, args) < 0) {
+            lane->super.trouble = NULL;
+        }
         va_end(args);
     }
     uct_ib_lane_need_attention(lane);
@@ -234,7 +236,7 @@ void uct_ib_lane_check(uct_ib_lane_t *lane, ucs_time_t now)
         ucs_log_distinct(lane->super.watched ? UCS_LOG_LEVEL_DIAG : UCS_LOG_LEVEL_WARN,
                          "a peer at %s has not answered over %s/%s for 10 s; still trying",
                          uct_ib_locator_text(iface->ops.peer(lane), peer),
-                         lane->super.resource->transport, iface->port->name);
+                         uct_lane_resource(&lane->super)->transport, iface->port->name);
     }
 }
 

@@ -229,7 +229,7 @@ static uct_self_lane_t *uct_self_lane_create(uct_iface_t *iface, const uct_lane_
     lane->super.max_message = UCT_SELF_MAX_MESSAGE;
     /* The caller of an inject does not wake its own worker. */
     lane->super.max_inject = iface->worker->wakeup ? 0 : UCT_SELF_MAX_MESSAGE - sizeof(uint64_t);
-    lane->super.max_rma    = SIZE_MAX;
+    lane->super.max_rma    = UCS_BIT(30);
     lane->super.caps       = UCT_LANE_CAP_GET | UCT_LANE_CAP_PUT;
     lane->super.peer_domain_id = iface->domain->id;
     ucs_list_add_tail(&((uct_self_iface_t *)iface)->lanes, &lane->link);

@@ -7,7 +7,6 @@
 #include <ucs/host/sys.h>
 
 #include <errno.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -69,8 +68,8 @@ static void uct_shm_lane_announce(uct_shm_lane_t *lane, uct_shm_slot_t *slot)
 
 static void uct_shm_lane_give_up(uct_shm_lane_t *lane, int error)
 {
-    snprintf(lane->super.trouble, sizeof(lane->super.trouble), "%s",
-             error == EUSERS ? "its inbox is full" : strerror(error));
+    uct_lane_set_trouble(&lane->super, "%s",
+                         error == EUSERS ? "its inbox is full" : strerror(error));
     if (error == ENOSPC) {
         ucs_warn_once("UCX_POSIX_DIR is full, so peers on this host use the network: enlarge it");
     } else if (error == EUSERS) {
@@ -80,7 +79,7 @@ static void uct_shm_lane_give_up(uct_shm_lane_t *lane, int error)
     } else if (error != ENOENT && error != EINVAL && error != EIDRM) {
         ucs_warn_once("cannot map the shared memory of a peer on this host (%s): have them "
                       "share an IPC namespace, or see ulimit -v",
-                      lane->super.trouble);
+                      strerror(error));
     }
     uct_shm_lane_break(lane, lane->answers == 0 ? UCS_ERR_UNREACHABLE : UCS_ERR_CONNECTION_RESET);
 }
@@ -351,5 +350,5 @@ void uct_shm_lane_free(uct_shm_lane_t *lane, bool owns_inbox)
     uct_shm_view_close(&lane->head_view);
     ucs_list_del(&lane->waiting_link);
     ucs_list_del(&lane->link);
-    free(lane);
+    uct_lane_free(&lane->super);
 }

@@ -4,7 +4,6 @@
 #include <errno.h>
 #include <linux/sockios.h>
 #include <netinet/tcp.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
@@ -167,12 +166,11 @@ void uct_tcp_lane_break_errno(uct_tcp_lane_t *lane, int error)
         lane->super.is_refused =
             error == ECONNREFUSED || (lane->is_heard && !lane->is_answered && !lane->had_side &&
                                       (error == ECONNRESET || error == EPIPE));
-        snprintf(lane->super.trouble, sizeof(lane->super.trouble), "%s: %s%s",
-                 ucs_sockaddr_text(&lane->peer, text),
-                 error == EXDEV    ? "the route there is another device's"
-                 : error == ECHILD ? "a forked child must make a worker of its own"
-                                   : strerror(error),
-                 error == EMFILE ? " (raise ulimit -n)" : "");
+        uct_lane_set_trouble(&lane->super, "%s: %s%s", ucs_sockaddr_text(&lane->peer, text),
+                             error == EXDEV    ? "the route there is another device's"
+                             : error == ECHILD ? "a forked child must make a worker of its own"
+                                               : strerror(error),
+                             error == EMFILE ? " (raise ulimit -n)" : "");
     }
     uct_tcp_lane_break(lane, !was_reached ? UCS_ERR_UNREACHABLE
                              : is_silent  ? UCS_ERR_ENDPOINT_TIMEOUT
@@ -241,5 +239,5 @@ void uct_tcp_lane_free(uct_tcp_lane_t *lane)
     ucs_list_del(&lane->link);
     free(lane->tx.kept);
     free(lane->rx.whole);
-    free(lane);
+    uct_lane_free(&lane->super);
 }

@@ -109,7 +109,7 @@ TEST_P(Lanes, SilenceEndsAnIdleLaneAfterItsPatienceAndSparesOthers)
     run_until([&] { return near->failure != UCS_OK; });
     EXPECT_GE(seconds_now() - start, 1.0 * PATIENCE / UCS_SEC);
     EXPECT_EQ(UCS_ERR_ENDPOINT_TIMEOUT, near->failure);
-    EXPECT_TRUE(contains(near->lane->trouble, "no answer from"));
+    EXPECT_TRUE(contains(uct_lane_trouble(near->lane, ""), "no answer from"));
     set_link(1, 0, Link::up);
     run_until([&] { return other_far.messages.size() == 2; });
     EXPECT_OK(other.failure);
@@ -158,7 +158,7 @@ TEST_P(Lanes, APortThatGoesDownEndsALaneWithPatienceAtOnce)
     set_link(0, 0, Link::down);
     run_until([&] { return near->failure != UCS_OK; });
     EXPECT_EQ(UCS_ERR_ENDPOINT_TIMEOUT, near->failure);
-    EXPECT_STREQ("the port is down", near->lane->trouble);
+    EXPECT_STREQ("the port is down", uct_lane_trouble(near->lane, ""));
     near->close();
     run_until([&] { return near->lane == nullptr; });
     set_link(0, 0, Link::up);

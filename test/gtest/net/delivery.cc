@@ -321,7 +321,7 @@ TEST_F(Tcp, APeerThatIsTurnedAwayLosesNothingAndIsTold)
                   End &far        = receiver.await_accepted();
                   run_until([&] { return far.failure != UCS_OK; });
                   hoard.release(); // UBSan needs descriptors to check gtest's calls
-                  EXPECT_TRUE(contains(extra.lane->trouble, "ulimit -n"));
+                  EXPECT_TRUE(contains(uct_lane_trouble(extra.lane, ""), "ulimit -n"));
                   expect_numbered(far, counts[0]);
                   EXPECT_EQ(UCS_ERR_CONNECTION_RESET, sender.ends.front().failure);
               }));

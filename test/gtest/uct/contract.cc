@@ -222,7 +222,7 @@ TEST_P(Contract, GetAndPutMoveLentMemory)
     if (near->lane->caps == 0) {
         GTEST_SKIP() << "this transport moves messages only";
     }
-    for (size_t size : {size_t{1}, 4 * KiB + 1, std::min(near->lane->max_rma, 3 * MiB)}) {
+    for (size_t size : {size_t{1}, 4 * KiB + 1, std::min<size_t>(near->lane->max_rma, 3 * MiB)}) {
         Bytes remote = pattern(size, 1), local(size), fresh = pattern(size, 2);
         uct_mem_t mem = lend(remote, UCT_ACCESS_READ | UCT_ACCESS_WRITE);
         if (near->lane->caps & UCT_LANE_CAP_GET) {

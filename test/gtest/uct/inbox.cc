@@ -266,7 +266,7 @@ TEST_P(Inbox, PastItsLimitANewLaneIsRefused)
         EXPECT_EQ(is_impatient, end.failure != UCS_OK);
         run_until([&] { return end.failure != UCS_OK; });
         EXPECT_EQ(UCS_ERR_UNREACHABLE, end.failure);
-        EXPECT_STREQ("its inbox is full", end.lane->trouble);
+        EXPECT_STREQ("its inbox is full", uct_lane_trouble(end.lane, ""));
     }
 }
 

@@ -162,12 +162,12 @@ void uct_dgram_lane_forget(uct_dgram_lane_t *lane)
 
 static void uct_dgram_lane_join(uct_dgram_lane_t *lane, uint32_t number, uint64_t domain_id)
 {
-    lane->state          = UCT_DGRAM_JOINED;
-    lane->peer_number    = number;
-    lane->peer_domain_id = domain_id;
-    lane->is_asking      = false;
-    lane->due            = 0;
-    lane->tries          = 0;
+    lane->state                      = UCT_DGRAM_JOINED;
+    lane->peer_number                = number;
+    lane->super.super.peer_domain_id = domain_id;
+    lane->is_asking                  = false;
+    lane->due                        = 0;
+    lane->tries                      = 0;
     lane->deadline = lane->asked_time = 0;
     uct_dgram_lane_tell(lane);
     uct_dgram_lane_take_early(lane);

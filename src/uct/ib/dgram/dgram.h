@@ -5,7 +5,7 @@
  * happens on the wire is under the iface's lock and makes no upcall, and a thread stands in for an
  * absent worker. What the worker must hear of waits in three lists: lanes with news, finished
  * operations and arrived messages. The uct_ib_lane_t inside a lane is the worker's alone, but for
- * what never changes: its key, its number and its peer's queue pair. */
+ * what never changes: its key, its number, and its peer's queue pair and domain. */
 #ifndef UCT_IB_DGRAM_DGRAM_H_
 #define UCT_IB_DGRAM_DGRAM_H_
 
@@ -121,7 +121,6 @@ typedef struct {
     ucs_time_t deadline;   /* 0 until the timer has seen it */
     ucs_time_t asked_time; /* since when nothing was heard; 0 if nothing is awaited */
     uint64_t peer_secret;
-    uint64_t peer_domain_id;
     uct_dgram_rail_t *rail;
     ucs_hash_node_t node;
 } uct_dgram_lane_t;

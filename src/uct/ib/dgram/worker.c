@@ -87,9 +87,8 @@ static bool uct_dgram_lane_catch_up(uct_dgram_lane_t *lane)
         uct_ib_lane_adopt(base);
     }
     if (lane->peer_number != 0 && !base->is_connected) {
-        base->immediate            = lane->peer_number << UCT_IB_NUMBER_SHIFT;
-        base->super.peer_domain_id = lane->peer_domain_id;
-        base->super.caps           = lane->caps;
+        base->immediate  = lane->peer_number << UCT_IB_NUMBER_SHIFT;
+        base->super.caps = lane->caps;
         uct_ib_lane_connected(base);
     }
     uct_ib_lane_set_credits(base, !lane->is_held);

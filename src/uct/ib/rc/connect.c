@@ -113,8 +113,8 @@ static bool uct_rc_lane_is_hopeless(const uct_rc_lane_t *lane)
 
 static void uct_rc_lane_fail_setup(uct_rc_lane_t *lane, const char *what, int error)
 {
-    ucs_warn_once("%s: %s failed: %s%s", lane->super.super.resource->device, what, strerror(error),
-                  error == ENOMEM ? "; see ulimit -l" : "");
+    ucs_warn_once("%s: %s failed: %s%s", uct_lane_resource(&lane->super.super)->device, what,
+                  strerror(error), error == ENOMEM ? "; see ulimit -l" : "");
     uct_ib_lane_fail(&lane->super, UCS_ERR_UNREACHABLE, "%s failed: %s", what, strerror(error));
 }
 
@@ -333,7 +333,7 @@ static void uct_rc_on_failed(uct_lane_t *setup, ucs_status_t status)
     uct_ib_lane_fail(&lane->super,
                      lane->said < UCT_RC_STEPS || lane->heard < UCT_RC_STEPS ? UCS_ERR_UNREACHABLE
                                                                              : status,
-                     "%s", setup->trouble);
+                     "%s", uct_lane_trouble(setup, "its set-up connection ended"));
 }
 
 static void *uct_rc_on_place(uct_lane_t *setup, uint8_t id, const void *header,
