@@ -29,7 +29,9 @@ void sim_adapter_describe(struct ibv_context *context, struct ibv_device_attr *a
     attr->max_ah         = INT32_MAX;
     attr->max_pkeys      = 2;
     attr->max_qp_rd_atom = attr->max_qp_init_rd_atom = 16;
-    attr->atomic_cap                                 = has_srq ? IBV_ATOMIC_HCA : IBV_ATOMIC_NONE;
+    attr->atomic_cap                                 = !has_srq ? IBV_ATOMIC_NONE
+                                                       : sim_settings.global_atomics ? IBV_ATOMIC_GLOB
+                                                                                     : IBV_ATOMIC_HCA;
     attr->max_srq                                    = has_srq ? SIM_MAX_QUEUES : 0;
     attr->max_srq_wr                                 = has_srq ? SIM_MAX_DEPTH - 1 : 0;
     attr->max_srq_sge                                = has_srq;

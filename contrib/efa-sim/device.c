@@ -415,7 +415,7 @@ struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *address, size_t length,
          (!(access & IBV_ACCESS_LOCAL_WRITE) || (is_efa && length > SIM_MAX_WRITABLE)))) {
         return sim_refuse(EINVAL);
     }
-    if (!sim_can_pin(address, length, access & IBV_ACCESS_LOCAL_WRITE)) {
+    if (!sim_settings.lazy_pins && !sim_can_pin(address, length, access & IBV_ACCESS_LOCAL_WRITE)) {
         return sim_refuse(EFAULT);
     }
     SIM_LOCK(pd->context);

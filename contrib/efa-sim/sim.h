@@ -76,7 +76,7 @@ enum {
     X(hold_wr, 0) X(ghosts, 0) X(aim_qp, -1) X(aim_host, -1) X(aim_peer_qp, -1) X(aim_opcodes, 7) \
     X(timeout_ms, 5000) X(pages, -1) X(fixed_iova, 0) X(slow, 0) X(loss, 0) X(twice, 0) \
     X(delay, 0) X(planes, 0) X(tenant, 0) X(foreign_gid, 0) X(slow_routes, 0) X(max_qp, 131072) \
-    X(lid, 0) X(yield, 1) X(full_host, -1)
+    X(lid, 0) X(yield, 1) X(full_host, -1) X(global_atomics, 0) X(lazy_pins, 0)
 
 #define SIM_COUNTERS(X) \
     X(work_requests) X(doorbells) X(registrations) X(sent_bytes) X(read_bytes) X(written_bytes) \

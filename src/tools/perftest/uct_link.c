@@ -275,7 +275,7 @@ static void perf_uct_allocate(perf_uct_t *uct)
 
     link->source.view =
         uct->is_mapped
-            ? uct->transport->mem_alloc(domain, NULL, size, &uct->card.shared_key)
+            ? uct->transport->mem_alloc(domain, size, &uct->card.shared_key)
             : mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     tool_allocated(link->source.view == MAP_FAILED ? NULL : link->source.view);
     link->source.real = link->source.view;

@@ -29,7 +29,9 @@ BEGIN_C_DECLS
       "the host's memory.") \
     X(choice, atomic_mode, "ATOMIC_MODE", "guess cpu device", \
       "With device, 64-bit atomics run on an RC adapter and need no progress at the target; all " \
-      "traffic then takes that one adapter, also inside a host. Set it alike on every rank.") \
+      "traffic then takes that one adapter, also inside a host. Set it alike on every rank. With " \
+      "guess they do so only on an adapter that is atomic against the CPU, and nothing else " \
+      "changes.") \
     X(time, gpu_cache_time, "CUDA_CACHE_TIME", "1s", \
       "How long an unused IPC mapping or GPUDirect registration is kept. Until it goes, it keeps " \
       "that memory on the GPU even if its owner has freed it.") \

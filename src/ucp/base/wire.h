@@ -8,7 +8,7 @@
 #error "the wire format is little-endian"
 #endif
 
-#define UCP_WIRE_VERSION 2
+#define UCP_WIRE_VERSION 3
 #define UCP_MAX_RAILS    4
 
 #define UCP_WIRE __attribute__((packed, may_alias))

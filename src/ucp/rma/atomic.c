@@ -96,7 +96,7 @@ ucp_atomic_start(ucp_ep_t *ep, const ucp_wire_atomic_t *operation, void *reply,
     wire.target.token = rkey->region.token;
     bool by_message =
         ucp_protocol_choose(&ep->conn->path, UCP_OPERATION_ATOMIC, wire.size, UCP_LAYOUT_FLAT,
-                            rkey->local != NULL ? UCP_LAYOUT_MAPPED
+                            ucp_rkey_mapping(rkey) != NULL ? UCP_LAYOUT_MAPPED
                             : ucp_atomic_is_for_device(ep, rkey, wire.size)
                                 ? UCP_LAYOUT_FLAT
                                 : UCP_LAYOUT_PACKED) == UCP_PROTOCOL_MESSAGES;

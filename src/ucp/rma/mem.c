@@ -11,6 +11,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #define UCP_PROT_ALL \
     (UCP_MEM_MAP_PROT_LOCAL_READ | UCP_MEM_MAP_PROT_LOCAL_WRITE | UCP_MEM_MAP_PROT_REMOTE_READ | \
@@ -26,22 +27,45 @@ uct_domain_t *ucp_context_sharing_domain(const ucp_context_t *context)
     return NULL;
 }
 
-/* Takes the place that the caller hinted at, if that is free. */
-static void *ucp_mem_reserve(void *hint, size_t size)
+/* Takes the place that the caller has named; or if that is only a hint and not free, another. */
+static void *ucp_mem_reserve(void *hint, size_t size, bool is_fixed)
 {
-    void *address = mmap(hint, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    void *address =
+        mmap(hint, size, PROT_NONE,
+             MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | (is_fixed ? MAP_FIXED : 0), -1, 0);
 
     return address == MAP_FAILED ? NULL : address;
+}
+
+/* One more page tells peers whether the region has ended. It stays behind if the rest must move. */
+static void *ucp_mem_share(ucp_mem_t *mem, uct_domain_t *domain, void *fixed, size_t size)
+{
+    char *pages = domain->transport->mem_alloc(domain, size + ucs_page_size(), &mem->shared_key);
+
+    if (pages == NULL) {
+        return NULL;
+    }
+    if (fixed != NULL &&
+        mremap(pages, size, size, MREMAP_MAYMOVE | MREMAP_FIXED, fixed) == MAP_FAILED) {
+        domain->transport->mem_withdraw(domain, &mem->shared_key);
+        munmap(pages, size + ucs_page_size());
+        return NULL;
+    }
+    mem->has_ended = (bool *)(pages + size);
+    mem->pid       = getpid();
+    return fixed != NULL ? fixed : pages;
 }
 
 static ucs_status_t ucp_mem_allocate(ucp_mem_t *mem, void *wanted, bool is_fixed)
 {
     uct_domain_t *domain = ucp_context_sharing_domain(mem->context);
     size_t size          = ucs_align_up(mem->region.length, ucs_page_size());
-    void *fixed          = is_fixed || wanted == NULL ? wanted : ucp_mem_reserve(wanted, size);
-    void *address =
-        domain == NULL ? NULL : domain->transport->mem_alloc(domain, fixed, size, &mem->shared_key);
+    void *fixed          = wanted == NULL ? NULL : ucp_mem_reserve(wanted, size, is_fixed);
+    void *address        = domain == NULL || (is_fixed && fixed == NULL)
+                               ? NULL
+                               : ucp_mem_share(mem, domain, fixed, size);
 
+    fixed = is_fixed ? wanted : fixed;
     if (address != NULL) {
         mem->allocator = domain;
     } else if ((address = mmap(fixed, size, PROT_READ | PROT_WRITE,
@@ -61,18 +85,26 @@ static ucs_status_t ucp_mem_allocate(ucp_mem_t *mem, void *wanted, bool is_fixed
 /* Where a registration fails, that domain's peers use messages. */
 static void ucp_mem_register(ucp_mem_t *mem)
 {
+    const uct_domain_list_t *domains = &mem->context->domains;
     unsigned access = (mem->region.prot & UCP_MEM_MAP_PROT_REMOTE_READ ? UCT_ACCESS_READ : 0) |
                       (mem->region.prot & UCP_MEM_MAP_PROT_REMOTE_WRITE ? UCT_ACCESS_WRITE : 0);
 
-    for (unsigned i = 0; i < mem->context->domains.count && access != 0 && mem->region.length > 0;
-         i++) {
-        uct_domain_t *domain = mem->context->domains.domains[i];
+    for (unsigned i = 0;
+         i < ucp_mem_num_registrations(mem) && access != 0 && mem->region.length > 0; i++) {
+        uct_domain_t *domain = domains->domains[i % domains->count];
+        bool is_piece        = i >= domains->count;
+        size_t offset        = is_piece ? (i / domains->count - 1) * UCP_MEM_PIECE_STEP : 0;
+        size_t length =
+            ucs_min(mem->region.length - offset, is_piece ? UCT_MAX_LIMITED_REGION : SIZE_MAX);
+        void *address = (char *)mem->region.address + offset;
+        if (is_piece != (domain->limits_regions && mem->num_pieces > 0)) {
+            continue;
+        }
         if (mem->region.is_device) {
-            mem->registrations[i] = ucp_gpu_import_range(
-                domain, &mem->memory, (void *)mem->region.address, mem->region.length, access);
+            mem->registrations[i] =
+                ucp_gpu_import_range(domain, &mem->memory, address, length, access);
         } else if (domain->transport->mem_reg != NULL &&
-                   domain->transport->mem_reg(domain, (void *)mem->region.address,
-                                              mem->region.length, access,
+                   domain->transport->mem_reg(domain, address, length, access,
                                               &mem->registrations[i]) != UCS_OK) {
             mem->registrations[i] = NULL;
         }
@@ -148,11 +180,17 @@ ucs_status_t ucp_mem_map(ucp_context_h context, const ucp_mem_map_params_t *para
     if (status != UCS_OK) {
         return status;
     }
-    ucp_mem_t *mem = calloc(1, sizeof(*mem) + context->domains.count * sizeof(uct_mem_t *));
+    size_t pieces =
+        params->length <= UCT_MAX_LIMITED_REGION
+            ? 0
+            : ucs_min((params->length - 1) / UCP_MEM_PIECE_STEP + 1, UCP_MEM_MAX_PIECES);
+    ucp_mem_t *mem =
+        calloc(1, sizeof(*mem) + context->domains.count * (1 + pieces) * sizeof(uct_mem_t *));
     if (mem == NULL) {
         return UCS_ERR_NO_MEMORY;
     }
-    mem->context = context;
+    mem->context    = context;
+    mem->num_pieces = (unsigned)pieces;
     ucs_list_init(&mem->own_keys);
     mem->region =
         (ucp_region_t){ucs_random(), (uintptr_t)address, params->length,
@@ -161,6 +199,7 @@ ucs_status_t ucp_mem_map(ucp_context_h context, const ucp_mem_map_params_t *para
         free(mem);
         return status;
     }
+    mem->num_pieces = mem->region.is_device ? 0 : mem->num_pieces; /* its pages are large */
     ucp_mem_register(mem);
     pthread_mutex_lock(&context->regions_lock);
     ucs_hash_insert(&context->regions, &mem->node, mem->region.token);
@@ -171,13 +210,17 @@ ucs_status_t ucp_mem_map(ucp_context_h context, const ucp_mem_map_params_t *para
 
 static void ucp_mem_release(ucp_mem_t *mem, bool frees_memory)
 {
-    for (unsigned i = 0; i < mem->context->domains.count; i++) {
-        uct_domain_t *domain = mem->context->domains.domains[i];
+    for (unsigned i = 0; i < ucp_mem_num_registrations(mem); i++) {
+        uct_domain_t *domain = mem->context->domains.domains[i % mem->context->domains.count];
         if (mem->registrations[i] != NULL) {
             domain->transport->mem_dereg(domain, mem->registrations[i]);
         }
     }
     if (mem->allocator != NULL) {
+        if (mem->pid == getpid()) {
+            __atomic_store_n(mem->has_ended, true, __ATOMIC_SEQ_CST);
+        }
+        munmap(mem->has_ended, ucs_page_size());
         mem->allocator->transport->mem_withdraw(mem->allocator, &mem->shared_key);
     }
     if (mem->allocated > 0 && frees_memory && mem->region.is_device) {

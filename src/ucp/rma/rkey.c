@@ -9,8 +9,9 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 
-/* Open MPI has 1024 bytes for a packed key. */
-#define UCP_RKEY_MAX_KEYS 32
+/* Open MPI has 1024 bytes for the packed key of a dynamic window, and any number for others. */
+#define UCP_RKEY_MAX_KEYS   32
+#define UCP_RKEY_MAX_PIECES 2048
 
 typedef struct {
     uint64_t context_id;
@@ -27,15 +28,19 @@ typedef struct {
 
 static const ucp_seal_kind_t ucp_rkey_kind = {"LWrk", "remote key", sizeof(ucp_rkey_body_t),
                                               sizeof(ucp_rkey_body_t) +
-                                                  UCP_RKEY_MAX_KEYS * sizeof(ucp_wire_key_t) +
+                                                  UCP_RKEY_MAX_PIECES * sizeof(ucp_wire_key_t) +
                                                   sizeof(ucs_gpu_export_t)};
+
+static const bool ucp_rkey_never;
 
 ucs_status_t ucp_rkey_pack(ucp_context_h context, ucp_mem_h memh, void **rkey_buffer_p,
                            size_t *size_p)
 {
     const uct_domain_list_t *domains = &memh->context->domains;
-    ucp_seal_t *seal                 = malloc(sizeof(*seal) + ucp_rkey_kind.max_length);
-    unsigned count                   = 0;
+    unsigned most    = memh->num_pieces > 0 ? UCP_RKEY_MAX_PIECES : UCP_RKEY_MAX_KEYS;
+    ucp_seal_t *seal = malloc(sizeof(*seal) + sizeof(ucp_rkey_body_t) +
+                              most * sizeof(ucp_wire_key_t) + sizeof(ucs_gpu_export_t));
+    unsigned count   = 0;
 
     if (seal == NULL) {
         return UCS_ERR_NO_MEMORY;
@@ -46,11 +51,13 @@ ucs_status_t ucp_rkey_pack(ucp_context_h context, ucp_mem_h memh, void **rkey_bu
                         memh->region.token,          memh->region.address,
                         memh->region.length,         {memh->shared_key.words[0], memh->shared_key.words[1]},
                         (uint16_t)memh->region.prot, memh->region.is_device};
-    for (unsigned i = 0; i < domains->count && count < UCP_RKEY_MAX_KEYS; i++) {
-        uct_domain_t *domain = domains->domains[i];
+    for (unsigned i = 0; i < ucp_mem_num_registrations(memh) && count < most; i++) {
+        uct_domain_t *domain = domains->domains[i % domains->count];
         const uct_mem_t *mem = memh->registrations[i];
         if (mem != NULL) {
-            body->keys[count++] = (ucp_wire_key_t){domain->id, mem->address, mem->key};
+            /* A piece's number, from 1, is added to the id. */
+            body->keys[count++] =
+                (ucp_wire_key_t){domain->id + i / domains->count, mem->address, mem->key};
         }
         if ((mem != NULL || domain == memh->allocator) && domain->transport->mem_publish != NULL) {
             domain->transport->mem_publish(domain);
@@ -127,9 +134,10 @@ static void ucp_rkey_find_memory(ucp_rkey_t *rkey, const ucp_ep_t *ep, const ucp
     if (body->context_id == context->id && ep->peer_id == ep->worker->uct.id) {
         ucp_rkey_find_own(rkey, context);
     } else if (domain != NULL && body->host_id == ucs_host_id() && ucp_ep_is_local(ep)) {
-        rkey->local       = domain->transport->mem_attach(domain, &key,
-                                                          ucs_align_up(body->length, ucs_page_size()));
-        rkey->is_attached = rkey->local != NULL;
+        size_t size = ucs_align_up(body->length, ucs_page_size());
+        rkey->local = rkey->attached =
+            domain->transport->mem_attach(domain, &key, size + ucs_page_size());
+        rkey->has_ended = rkey->local != NULL ? (bool *)(rkey->local + size) : rkey->has_ended;
     }
     if (rkey->local != NULL) {
         rkey->readable = body->prot & UCP_MEM_MAP_PROT_REMOTE_READ ? body->length : 0;
@@ -157,9 +165,10 @@ ucs_status_t ucp_ep_rkey_unpack(ucp_ep_h ep, const void *rkey_buffer, ucp_rkey_h
     }
     rkey->region =
         (ucp_region_t){body->token, body->address, body->length, body->prot, body->is_device};
-    rkey->ep       = ep;
-    rkey->context  = ep->worker->context;
-    rkey->num_keys = count;
+    rkey->has_ended = &ucp_rkey_never;
+    rkey->ep        = ep;
+    rkey->context   = ep->worker->context;
+    rkey->num_keys  = count;
     memcpy(rkey->keys, body->keys, count * sizeof(ucp_wire_key_t));
     UCP_WORKER_GUARD(ep->worker);
     rkey->gpu_watch = __atomic_load_n(&ep->worker->gpu_watch, __ATOMIC_RELAXED);
@@ -177,8 +186,9 @@ void ucp_rkey_destroy(ucp_rkey_h rkey)
     if (rkey != NULL && rkey->window != NULL) {
         ucp_gpu_window_close(rkey->window);
     }
-    if (rkey != NULL && rkey->is_attached) {
-        munmap(rkey->local, ucs_align_up(rkey->region.length, ucs_page_size()));
+    if (rkey != NULL && rkey->attached != NULL) {
+        munmap(rkey->attached,
+               ucs_align_up(rkey->region.length, ucs_page_size()) + ucs_page_size());
     }
     if (rkey != NULL && __atomic_load_n(&rkey->own, __ATOMIC_ACQUIRE) != NULL) {
         pthread_mutex_lock(&rkey->context->regions_lock);
@@ -192,7 +202,7 @@ void ucp_rkey_destroy(ucp_rkey_h rkey)
 
 ucs_status_t ucp_rkey_ptr(ucp_rkey_h rkey, uint64_t remote_addr, void **addr_p)
 {
-    if (rkey->local == NULL) {
+    if (ucp_rkey_mapping(rkey) == NULL) {
         return UCS_ERR_UNREACHABLE;
     }
     if (remote_addr - rkey->region.address >= rkey->region.length) {

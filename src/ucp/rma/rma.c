@@ -111,24 +111,48 @@ static ucs_status_t ucp_rma_advance_copy(ucp_request_t *request)
     return UCS_OK;
 }
 
-static const ucp_wire_key_t *ucp_rma_find_key(const ucp_rkey_t *rkey, const uct_lane_t *lane)
+static UCS_COLD bool ucp_rma_find_piece(const ucp_rkey_t *rkey, uint64_t domain_id, uint64_t offset,
+                                        size_t length, ucp_wire_key_t *key)
 {
-    for (unsigned i = 0; i < rkey->num_keys && lane != NULL && lane->caps != 0; i++) {
-        if (rkey->keys[i].domain_id == lane->peer_domain_id) {
-            return &rkey->keys[i];
+    uint64_t piece = offset / UCP_MEM_PIECE_STEP;
+
+    offset %= UCP_MEM_PIECE_STEP;
+    for (unsigned i = 0; i < rkey->num_keys && offset + length <= UCT_MAX_LIMITED_REGION; i++) {
+        if (rkey->keys[i].domain_id == domain_id + 1 + piece) {
+            *key = (ucp_wire_key_t){domain_id, rkey->keys[i].address + offset, rkey->keys[i].key};
+            return true;
         }
     }
-    return NULL;
+    return false;
+}
+
+/* Finds the key by which the lane reaches those bytes, with their address in it. */
+UCS_INLINE bool ucp_rma_find_key(const ucp_rkey_t *rkey, const uct_lane_t *lane, uint64_t address,
+                                 size_t length, ucp_wire_key_t *key)
+{
+    uint64_t offset = address - rkey->region.address;
+
+    if (lane == NULL || lane->caps == 0) {
+        return false;
+    }
+    for (unsigned i = 0; i < rkey->num_keys; i++) {
+        if (rkey->keys[i].domain_id == lane->peer_domain_id) {
+            *key = (ucp_wire_key_t){lane->peer_domain_id, rkey->keys[i].address + offset,
+                                    rkey->keys[i].key};
+            return true;
+        }
+    }
+    return rkey->region.length > UCT_MAX_LIMITED_REGION &&
+           ucp_rma_find_piece(rkey, lane->peer_domain_id, offset, length, key);
 }
 
 /* For memory that is not mapped here, on a connection that is open. */
 UCS_INLINE ucp_protocol_t ucp_rma_protocol(const ucp_conn_t *conn, ucp_rma_kind_t kind,
-                                           size_t length, ucp_layout_t local,
-                                           const ucp_wire_key_t *key)
+                                           size_t length, ucp_layout_t local, bool has_key)
 {
     return ucp_protocol_choose(&conn->path,
                                kind == UCP_RMA_PUT ? UCP_OPERATION_PUT : UCP_OPERATION_GET, length,
-                               local, key != NULL ? UCP_LAYOUT_FLAT : UCP_LAYOUT_PACKED);
+                               local, has_key ? UCP_LAYOUT_FLAT : UCP_LAYOUT_PACKED);
 }
 
 /* Keeps the keys that the lanes can use, since the caller may destroy the rkey before they do. */
@@ -136,27 +160,27 @@ static void ucp_rma_choose_keys(ucp_request_t *request, ucp_conn_t *conn, const 
 {
     uint64_t wanted =
         ucs_min(ucs_max(conn->worker->context->config.max_rma_rails, 1), UCP_RMA_RAILS);
-    const ucp_wire_key_t *key = ucp_rma_find_key(rkey, conn->lane);
+    uint64_t address     = request->rma.wire.target.address;
+    size_t length        = request->data.length;
+    ucp_wire_key_t *keys = request->rma.keys;
+    bool has_key         = ucp_rma_find_key(rkey, conn->lane, address, length, keys);
 
     /* However short it is, a device buffer is better off with no staging. */
     if (request->data.kind == UCP_DATA_DEVICE
-            ? key == NULL || conn->lane->iface->transport->mem_import == NULL
-            : ucp_rma_protocol(conn, request->rma.kind, request->data.length,
-                               ucp_data_layout(&request->data), key) == UCP_PROTOCOL_MESSAGES) {
+            ? !has_key || conn->lane->iface->transport->mem_import == NULL
+            : ucp_rma_protocol(conn, request->rma.kind, length, ucp_data_layout(&request->data),
+                               has_key) == UCP_PROTOCOL_MESSAGES) {
         return;
     }
     if (wanted > 1 && !conn->rails.are_open) {
         ucp_rails_open(conn);
     }
-    request->rma.keys[request->rma.num_keys++] = *key;
+    request->rma.num_keys = 1;
     for (unsigned i = 0; i < conn->num_places && request->rma.num_keys < wanted; i++) {
-        const ucp_wire_key_t *other = ucp_rma_find_key(rkey, ucp_conn_live_lane(conn, i));
-        if (other != NULL && other != key) {
-            request->rma.keys[request->rma.num_keys++] = *other;
-        }
-    }
-    for (unsigned i = 0; i < request->rma.num_keys; i++) {
-        request->rma.keys[i].address += request->rma.wire.target.address - rkey->region.address;
+        ucp_wire_key_t *other = &keys[request->rma.num_keys];
+        request->rma.num_keys +=
+            ucp_rma_find_key(rkey, ucp_conn_live_lane(conn, i), address, length, other) &&
+            other->domain_id != keys->domain_id;
     }
 }
 
@@ -277,15 +301,16 @@ ucs_status_ptr_t ucp_rma_start(ucp_request_t *request, ucp_ep_t *ep, const ucp_r
     if (status != UCS_OK) {
         return ucp_request_refuse(request, status);
     }
+    bool is_mapped                 = ucp_rkey_mapping(rkey) != NULL;
     request->rma.wire              = *wire;
     request->rma.wire.target.token = rkey->region.token;
-    request->rma.local    = rkey->local != NULL ? ucp_rma_local(rkey, wire->target.address) : NULL;
-    request->rma.kind     = kind;
-    request->rma.num_keys = 0;
-    if (rkey->local != NULL && conn->order.is_dirty) {
+    request->rma.local             = is_mapped ? ucp_rma_local(rkey, wire->target.address) : NULL;
+    request->rma.kind              = kind;
+    request->rma.num_keys          = 0;
+    if (is_mapped && conn->order.is_dirty) {
         ucp_conn_try_clean(conn);
     }
-    if (rkey->local != NULL &&
+    if (is_mapped &&
         (!conn->order.is_dirty || (conn->status == UCS_OK &&
                                    ucp_fence_allows(conn, NULL, ep->worker->fence_epoch, false)))) {
         ucp_rma_run_directly(request);
@@ -295,8 +320,8 @@ ucs_status_ptr_t ucp_rma_start(ucp_request_t *request, ucp_ep_t *ep, const ucp_r
     if (mask & UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) {
         return ucp_request_refuse(request, UCS_ERR_NO_RESOURCE);
     }
-    bool wants_keys = rkey->local == NULL && kind < UCP_RMA_POST && rkey->num_keys > 0 &&
-                      ucp_ep_open(ep) == UCS_OK;
+    bool wants_keys =
+        !is_mapped && kind < UCP_RMA_POST && rkey->num_keys > 0 && ucp_ep_open(ep) == UCS_OK;
     if (ucs_unlikely(rkey->region.is_device) && kind < UCP_RMA_POST && ucp_ep_open(ep) == UCS_OK) {
         ep->conn->order.writes_may_lag = true;
         wants_keys &= rkey->window == NULL ||
@@ -307,8 +332,11 @@ ucs_status_ptr_t ucp_rma_start(ucp_request_t *request, ucp_ep_t *ep, const ucp_r
         wants_keys = false;
     }
     if (kind >= UCP_RMA_POST && ucp_atomic_is_for_device(ep, rkey, length)) {
-        request->rma.keys[request->rma.num_keys++] = rkey->keys[0];
+        *request->rma.keys = rkey->keys[0];
         request->rma.keys->address += wire->target.address - rkey->region.address;
+        request->rma.num_keys =
+            ep->worker->context->has_device_atomics ||
+            ucp_rma_find_key(rkey, conn->lane, wire->target.address, length, request->rma.keys);
     }
     if (kind == UCP_RMA_GET) {
         ucp_data_stage(&request->data);
@@ -335,10 +363,12 @@ UCS_INLINE bool ucp_rma_is_plain(const ucp_ep_t *ep, const ucp_rkey_t *rkey, uns
 UCS_INLINE bool ucp_rma_try_put(ucp_ep_t *ep, const void *buffer, size_t length,
                                 const ucp_wire_target_t *target, const ucp_rkey_t *rkey)
 {
-    ucp_conn_t *conn          = ep->conn;
-    uct_lane_t *lane          = conn->lane;
-    const ucp_wire_key_t *key = ucp_rma_find_key(rkey, lane);
-    ucp_protocol_t protocol   = ucp_rma_protocol(conn, UCP_RMA_PUT, length, UCP_LAYOUT_FLAT, key);
+    ucp_conn_t *conn   = ep->conn;
+    uct_lane_t *lane   = conn->lane;
+    ucp_wire_key_t key = {0};
+    ucp_protocol_t protocol =
+        ucp_rma_protocol(conn, UCP_RMA_PUT, length, UCP_LAYOUT_FLAT,
+                         ucp_rma_find_key(rkey, lane, target->address, length, &key));
 
     if (protocol == UCP_PROTOCOL_MESSAGES) {
         return ucp_rma_try_write(ep, UCP_MSG_PUT, target, sizeof(*target), buffer, length);
@@ -347,7 +377,7 @@ UCS_INLINE bool ucp_rma_try_put(ucp_ep_t *ep, const void *buffer, size_t length,
         return false;
     }
     ucp_conn_mark_dirty(conn);
-    uct_mem_t remote = {key->address + (target->address - rkey->region.address), key->key};
+    uct_mem_t remote = {key.address, key.key};
     if (!ucp_fence_allows(conn, NULL, ep->worker->fence_epoch, false) ||
         !lane->iface->transport->put_inject(lane, buffer, length, remote)) {
         return false;
@@ -392,7 +422,8 @@ static UCS_NOINLINE ucs_status_ptr_t ucp_rma_transfer(
         !(param->op_attr_mask & UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) &&
         ucp_rma_is_plain(ep, rkey, UCP_MEM_MAP_PROT_REMOTE_READ, address, get.length) &&
         ucp_rma_protocol(ep->conn, kind, get.length, UCP_LAYOUT_FLAT,
-                         ucp_rma_find_key(rkey, ep->conn->lane)) == UCP_PROTOCOL_MESSAGES &&
+                         ucp_rma_find_key(rkey, ep->conn->lane, address, get.length,
+                                          &(ucp_wire_key_t){0})) == UCP_PROTOCOL_MESSAGES &&
         ucp_rma_try_ask(request, ep->conn, UCP_MSG_GET, &get, sizeof(get))) {
         return ucp_request_return(request, 0);
     }

@@ -50,11 +50,17 @@ UCS_INLINE void ucp_rkey_renew_watch(const ucp_rkey_t *rkey, const ucp_worker_t 
 ucs_status_t ucp_rma_advance_by_message(ucp_request_t *request);
 ucs_status_t ucp_atomic_advance_on_device(ucp_request_t *request);
 
+/* Unasked, only an adapter whose atomics hold against those that others do by the CPU. */
 UCS_INLINE bool ucp_atomic_is_for_device(const ucp_ep_t *ep, const ucp_rkey_t *rkey, size_t size)
 {
-    return ep->worker->context->has_device_atomics && !ucp_ep_wants_failover(ep) &&
-           ep->conn->failover == NULL && size == 8 && rkey->num_keys > 0 &&
-           (rkey->region.prot & UCP_MEM_MAP_PROT_REMOTE_READ);
+    const ucp_context_t *context = ep->worker->context;
+    const uct_lane_t *lane       = ep->conn->lane;
+
+    return (context->has_device_atomics ||
+            (lane != NULL && (lane->caps & UCT_LANE_CAP_COHERENT) && !rkey->region.is_device &&
+             context->config.atomic_mode == UCP_ATOMIC_MODE_GUESS)) &&
+           !ucp_ep_wants_failover(ep) && ep->conn->failover == NULL && size == 8 &&
+           rkey->num_keys > 0 && (rkey->region.prot & UCP_MEM_MAP_PROT_REMOTE_READ);
 }
 
 /* Whether the bytes are in the first `extent` of the key's mapping, with nothing to wait for. */
@@ -62,7 +68,7 @@ UCS_INLINE bool ucp_rma_is_direct(const ucp_ep_t *ep, const ucp_rkey_t *rkey, ui
                                   uint64_t address, size_t length)
 {
     return !ucs_gpu_is_stirred(&rkey->gpu_watch) && !ucp_ep_is_dirty(ep) &&
-           address - rkey->region.address < extent &&
+           !ucp_rkey_has_ended(rkey) && address - rkey->region.address < extent &&
            length <= extent - (address - rkey->region.address);
 }
 

@@ -30,6 +30,7 @@ BEGIN_C_DECLS
 #define UCT_MAX_DEVICE_NAME  72
 #define UCT_MAX_INJECTED_PUT 4096
 #define UCT_DISTANCE_STEP    256
+#define UCT_EXIT_PRIORITY    200 /* of destructors: they run after those that have none */
 
 #define UCT_MAX_LIMITED_REGION (4095 * UCS_MIB)
 
@@ -323,10 +324,9 @@ struct uct_transport {
     /* A key to a region is about to leave the process, for peers that may be unrelated to it. */
     void (*mem_publish)(uct_domain_t *domain);
 
-    /* Zeroed memory that peers on this host can map with no help from the owner, in place of
-     * whatever is at `fixed` unless that is NULL. `length` is whole pages. Both return NULL on
-     * failure, and munmap ends either mapping. */
-    void *(*mem_alloc)(uct_domain_t *domain, void *fixed, size_t length, uct_shared_key_t *key);
+    /* Zeroed memory that peers on this host can map with no help from the owner. `length` is whole
+     * pages. Both return NULL on failure, and munmap ends either mapping. */
+    void *(*mem_alloc)(uct_domain_t *domain, size_t length, uct_shared_key_t *key);
     void *(*mem_attach)(uct_domain_t *domain, const uct_shared_key_t *key, size_t length);
     /* For the owner, before it unmaps the memory. */
     void (*mem_withdraw)(uct_domain_t *domain, const uct_shared_key_t *key);

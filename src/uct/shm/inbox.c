@@ -65,7 +65,7 @@ uct_shm_view_t *uct_shm_inbox_create(uct_shm_kind_t kind, uint64_t worker_id, uc
     pthread_once(&uct_shm_views_once, uct_shm_views_init);
     uct_shm_views_lock();
     bool is_deferred = uct_shm_defer_locking();
-    char *base       = uct_shm_segment_create(kind, NULL, UCT_SHM_INBOX_SIZE, name);
+    char *base       = uct_shm_segment_create(kind, UCT_SHM_INBOX_SIZE, name);
     uct_shm_view_t *view =
         uct_shm_view_add(base, UCT_SHM_INBOX_SIZE, worker_id + kind, is_deferred);
     uct_shm_views_unlock();

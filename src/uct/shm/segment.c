@@ -53,7 +53,7 @@ static uct_shm_memfd_t uct_shm_memfd_id(pid_t pid, int fd, const struct stat *fi
     return (uct_shm_memfd_t){.pid = pid, .fd = fd, .inode = file->st_ino};
 }
 
-static void *uct_shm_sysv_create(void *fixed, size_t length, uct_shm_name_t *name)
+static void *uct_shm_sysv_create(size_t length, uct_shm_name_t *name)
 {
     struct shmid_ds state = {0};
     int id                = shmget(IPC_PRIVATE, length, IPC_CREAT | SHM_NORESERVE | 0600);
@@ -61,7 +61,7 @@ static void *uct_shm_sysv_create(void *fixed, size_t length, uct_shm_name_t *nam
     if (id < 0) {
         return NULL;
     }
-    void *base = uct_shm_mapped(shmat(id, fixed, fixed != NULL ? SHM_REMAP : 0));
+    void *base = uct_shm_mapped(shmat(id, NULL, 0));
     int error  = errno;
     shmctl(id, IPC_RMID, NULL);
     shmctl(id, IPC_STAT, &state);
@@ -71,7 +71,7 @@ static void *uct_shm_sysv_create(void *fixed, size_t length, uct_shm_name_t *nam
     return base;
 }
 
-static void *uct_shm_size_and_map(int fd, void *fixed, size_t length)
+static void *uct_shm_size_and_map(int fd, size_t length)
 {
     struct rlimit limit;
 
@@ -83,11 +83,10 @@ static void *uct_shm_size_and_map(int fd, void *fixed, size_t length)
     if (fchmod(fd, 0600) != 0 || ftruncate(fd, (off_t)length) != 0) {
         return NULL;
     }
-    return uct_shm_mapped(mmap(fixed, length, PROT_READ | PROT_WRITE,
-                               MAP_SHARED | (fixed != NULL ? MAP_FIXED : 0), fd, 0));
+    return uct_shm_mapped(mmap(NULL, length, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0));
 }
 
-static void *uct_shm_memfd_create(void *fixed, size_t length, uct_shm_name_t *name)
+static void *uct_shm_memfd_create(size_t length, uct_shm_name_t *name)
 {
     struct stat file;
     int fd;
@@ -97,9 +96,8 @@ static void *uct_shm_memfd_create(void *fixed, size_t length, uct_shm_name_t *na
             return NULL;
         }
     }
-    errno = EMFILE;
-    void *base =
-        fd >> 20 == 0 && fstat(fd, &file) == 0 ? uct_shm_size_and_map(fd, fixed, length) : NULL;
+    errno      = EMFILE;
+    void *base = fd >> 20 == 0 && fstat(fd, &file) == 0 ? uct_shm_size_and_map(fd, length) : NULL;
     if (base == NULL) {
         uct_shm_close(fd);
         return NULL;
@@ -118,7 +116,7 @@ static void *uct_shm_named_create(size_t length, uct_shm_name_t *name)
     if (fd < 0) {
         return NULL;
     }
-    void *base = uct_shm_size_and_map(fd, NULL, length);
+    void *base = uct_shm_size_and_map(fd, length);
     uct_shm_close(fd);
     if (base == NULL) {
         uct_shm_file_remove(id);
@@ -128,11 +126,11 @@ static void *uct_shm_named_create(size_t length, uct_shm_name_t *name)
     return base;
 }
 
-void *uct_shm_segment_create(uct_shm_kind_t kind, void *fixed, size_t length, uct_shm_name_t *name)
+void *uct_shm_segment_create(uct_shm_kind_t kind, size_t length, uct_shm_name_t *name)
 {
     name->kind = kind;
-    return kind == UCT_SHM_SYSV    ? uct_shm_sysv_create(fixed, length, name)
-           : kind == UCT_SHM_MEMFD ? uct_shm_memfd_create(fixed, length, name)
+    return kind == UCT_SHM_SYSV    ? uct_shm_sysv_create(length, name)
+           : kind == UCT_SHM_MEMFD ? uct_shm_memfd_create(length, name)
                                    : uct_shm_named_create(length, name);
 }
 

@@ -18,9 +18,8 @@ typedef struct {
     uint32_t kind;
 } UCS_PACKED uct_shm_name_t;
 
-/* Zeroed memory for this user only, in place of whatever is at `fixed` unless that is NULL.
- * NULL, with errno set, if it cannot be had. */
-void *uct_shm_segment_create(uct_shm_kind_t kind, void *fixed, size_t length, uct_shm_name_t *name);
+/* Zeroed memory for this user only. NULL, with errno set, if it cannot be had. */
+void *uct_shm_segment_create(uct_shm_kind_t kind, size_t length, uct_shm_name_t *name);
 
 /* Ends new attachments. Every mapping, the owner's too, ends with munmap. */
 void uct_shm_segment_withdraw(const uct_shm_name_t *name);

@@ -105,7 +105,7 @@ static void uct_shm_domain_close(uct_domain_t *domain)
 static bool uct_shm_iface_create_segments(uct_shm_iface_t *iface, uct_shm_kind_t kind)
 {
     if (kind != UCT_SHM_MEMFD) {
-        iface->life_page = uct_shm_segment_create(kind, NULL, ucs_page_size(), &iface->life);
+        iface->life_page = uct_shm_segment_create(kind, ucs_page_size(), &iface->life);
         if (iface->life_page == NULL) {
             return false;
         }
@@ -275,18 +275,17 @@ static unsigned uct_shm_reachable(const uct_iface_t *base, const uct_peer_t *pee
 }
 
 /* Past its share of segments and descriptors, the caller makes do with private memory. */
-static void *uct_shm_mem_alloc(uct_domain_t *base, void *fixed, size_t length,
-                               uct_shared_key_t *key)
+static void *uct_shm_mem_alloc(uct_domain_t *base, size_t length, uct_shared_key_t *key)
 {
     const uct_shm_domain_t *domain = (uct_shm_domain_t *)base;
     uct_shm_name_t name            = {0};
     void *memory                   = NULL;
 
     if (domain->kind == UCT_SHM_SYSV && uct_shm_segment_is_affordable(UCT_SHM_SYSV)) {
-        memory = uct_shm_segment_create(UCT_SHM_SYSV, fixed, length, &name);
+        memory = uct_shm_segment_create(UCT_SHM_SYSV, length, &name);
     }
     if (memory == NULL && uct_shm_segment_is_affordable(UCT_SHM_MEMFD)) {
-        memory = uct_shm_segment_create(UCT_SHM_MEMFD, fixed, length, &name);
+        memory = uct_shm_segment_create(UCT_SHM_MEMFD, length, &name);
     }
     memcpy(key, &name, sizeof(name));
     return memory;

@@ -20,6 +20,35 @@ class Srd : public Rdma
     }
 };
 
+TEST_F(Srd, AWritableRegionOver4GiBIsStillReachedByRdma)
+{
+    const size_t size = 9 * GiB, step = 3968 * MiB;
+    void *heap = mmap(nullptr, size, PROT_READ | PROT_WRITE,
+                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+
+    EfaSetting lazy("lazy_pins", 1);
+
+    ASSERT_NE(MAP_FAILED, heap);
+    connect();
+    {
+        Region region(*receiver, map_params(heap, size));
+        Key key(*ep, region);
+        Pause pause(*receiver);
+        for (size_t length : {size_t{8}, LARGE}) {
+            for (size_t offset :
+                 {size_t{0}, step - 4, step, 4 * GiB - 4, 2 * step + 1, size - length}) {
+                Bytes data = pattern(length, offset), got(length);
+                ASSERT_OK(put(*ep, data, region.address(offset), key).wait());
+                ASSERT_OK(flush(*ep).wait());
+                EXPECT_TRUE(same(data, region.data + offset));
+                ASSERT_OK(get(*ep, got, region.address(offset), key).wait());
+                EXPECT_TRUE(same(data, got));
+            }
+        }
+    }
+    munmap(heap, size);
+}
+
 TEST_F(Srd, AHeldReadFailsOnceTheSendersCallbackHasRun)
 {
     for (bool has_two_rails : {false, true}) {

@@ -257,8 +257,8 @@ TEST_P(ClientServer, AClientOfAnotherVersionIsToldAndASilentOneDroppedAfterAMinu
     int silent = call_with(address, {}), newer = call_with(address, hello);
     auto hear = [&](int fd) { return recv(fd, reply.data(), reply.size(), MSG_DONTWAIT); };
     progress_until([&] { return hear(newer) > 0; });
-    EXPECT_EQ((Bytes{'L', 'W', 'c', 'm', 2, 0, uint8_t(UCS_ERR_REJECTED), 0, 0}), reply);
-    EXPECT_LOGGED("has wire version 1, not 2");
+    EXPECT_EQ((Bytes{'L', 'W', 'c', 'm', 3, 0, uint8_t(UCS_ERR_REJECTED), 0, 0}), reply);
+    EXPECT_LOGGED("has wire version 1, not 3");
 
     auto *poller = reinterpret_cast<uct_poller_t *>(receiver().worker->cm);
     poller->ops.tick(poller, start + 59 * UCS_SEC);
@@ -465,7 +465,7 @@ TEST_P(Address, OneOfAnotherVersionOrPastTheLimitIsRefused)
     };
     Bytes address = receiver().address();
     EXPECT_EQ(UCS_ERR_UNSUPPORTED, try_connect(resealed(address, 1)));
-    EXPECT_LOGGED("has wire version 1, and ours is 2");
+    EXPECT_LOGGED("has wire version 1, and ours is 3");
     address.resize(4097);
     EXPECT_EQ(UCS_ERR_INVALID_ADDR, try_connect(resealed(address, UCP_WIRE_VERSION)));
     EXPECT_LOGGED("damaged");
@@ -474,7 +474,7 @@ TEST_P(Address, OneOfAnotherVersionOrPastTheLimitIsRefused)
     ucp_rkey_h key;
     EXPECT_EQ(UCS_ERR_UNSUPPORTED,
               ucp_ep_rkey_unpack(ep(), resealed(region.packed_key(), 1).data(), &key));
-    EXPECT_LOGGED("has wire version 1, and ours is 2");
+    EXPECT_LOGGED("has wire version 1, and ours is 3");
 }
 
 TEST_P(Address, WithNoCommonTransportTheErrorSaysWhy)

@@ -383,6 +383,25 @@ TEST_P(RemoteRma, TheTargetRefusesAKeyAfterUnmap)
     transfer(ep(), receiver());
 }
 
+TEST_P(RemoteRma, AKeyThatMapsAnAllocationLearnsOfItsEnd)
+{
+    if (GetParam().name == "env") {
+        GTEST_SKIP() << "an RDMA adapter has its own answer to a stale key";
+    }
+    Window window(*this, 64, Memory::allocated);
+    uint64_t word = 1;
+    void *pointer;
+    ASSERT_OK(get(ep(), span_of(word), window.address(), window.key).wait());
+    window.unmap();
+    EXPECT_EQ(UCS_ERR_UNREACHABLE, ucp_rkey_ptr(window.key, window.address(), &pointer));
+    EXPECT_EQ(UCS_ERR_INVALID_ADDR, get(ep(), span_of(word), window.address(), window.key).wait());
+    EXPECT_EQ(UCS_ERR_INVALID_ADDR,
+              atomic_op(ep(), UCP_ATOMIC_OP_ADD, 1, 8, &word, window.address(), window.key).wait());
+    EXPECT_OK(put(ep(), span_of(word), window.address(), window.key).wait());
+    EXPECT_EQ(UCS_ERR_INVALID_ADDR, flush(ep()).wait());
+    EXPECT_LOGGED("unmapped");
+}
+
 TEST_P(RemoteRma, AFlushCallsBackAfterThePutBeforeIt)
 {
     Window window(*this, 8, Memory::heap);

@@ -41,11 +41,12 @@ static const char *uct_srd_domain_init(uct_ib_domain_t *base, uct_selection_t *s
     bool can_write = domain->efa.device_caps & UCT_SRD_CAPS_RDMA_WRITE;
     port->remote_access =
         (can_write ? IBV_ACCESS_REMOTE_WRITE : 0) | (can_read ? IBV_ACCESS_REMOTE_READ : 0);
-    domain->super.max_rma = domain->efa.max_rdma_size;
-    domain->super.address = (uct_dgram_address_t){
-        .caps       = (can_read ? UCT_LANE_CAP_GET : 0) | (can_write ? UCT_LANE_CAP_PUT : 0),
-        .max_packet = (uint16_t)ucs_min(port->port_attr.max_msg_sz, UCT_IB_BUFFER_SIZE),
-        .family     = port->device_attr.vendor_part_id != UCT_SRD_FIRST_PART};
+    base->super.limits_regions = true; /* to 2^20 pages, if they are writable */
+    domain->super.max_rma      = domain->efa.max_rdma_size;
+    domain->super.address      = (uct_dgram_address_t){
+             .caps       = (can_read ? UCT_LANE_CAP_GET : 0) | (can_write ? UCT_LANE_CAP_PUT : 0),
+             .max_packet = (uint16_t)ucs_min(port->port_attr.max_msg_sz, UCT_IB_BUFFER_SIZE),
+             .family     = port->device_attr.vendor_part_id != UCT_SRD_FIRST_PART};
     uct_dgram_domain_init(&domain->super);
     return NULL;
 }

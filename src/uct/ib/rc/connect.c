@@ -31,7 +31,7 @@ typedef struct UCS_PACKED {
     uct_ib_rc_end_t end;
     uint32_t lane_number;
     uint8_t credits;
-    uint8_t has_atomics;
+    uint8_t atomic_cap;
     uint8_t is_watched;
 } uct_rc_hello_t;
 
@@ -201,9 +201,8 @@ static bool uct_rc_lane_say(uct_rc_lane_t *lane)
                              .end         = lane->own_end,
                              .lane_number = lane->super.number,
                              .credits     = (uint8_t)lane->allowance,
-                             .has_atomics =
-                                 (iface->super.port->remote_access & IBV_ACCESS_REMOTE_ATOMIC) != 0,
-                             .is_watched = lane->super.super.watched};
+                             .atomic_cap  = (uint8_t)iface->super.port->device_attr.atomic_cap,
+                             .is_watched  = lane->super.super.watched};
     uct_message_t message = {lane->said, 0, sizeof(hello), &hello, NULL, 0, NULL};
 
     static_assert(sizeof(hello) <= UCT_MAX_HEADER, "it is sent as a header");
@@ -285,10 +284,12 @@ static void uct_rc_lane_greet(uct_rc_lane_t *lane, const uct_rc_hello_t *peer)
     }
     lane->super.immediate = peer->lane_number << UCT_IB_NUMBER_SHIFT;
     own->peer_domain_id   = peer->domain_id;
-    own->caps             = UCT_LANE_CAP_GET | UCT_LANE_CAP_PUT |
-                (peer->has_atomics && (iface->port->remote_access & IBV_ACCESS_REMOTE_ATOMIC)
-                     ? UCT_LANE_CAP_ATOMIC
-                     : 0);
+    own->caps             = UCT_LANE_CAP_GET | UCT_LANE_CAP_PUT;
+    if (peer->atomic_cap != IBV_ATOMIC_NONE &&
+        iface->port->device_attr.atomic_cap != IBV_ATOMIC_NONE) {
+        own->caps |=
+            UCT_LANE_CAP_ATOMIC | (peer->atomic_cap == IBV_ATOMIC_GLOB ? UCT_LANE_CAP_COHERENT : 0);
+    }
     uct_ib_lane_set_credits(&lane->super, peer->credits);
 }
 
