@@ -17,12 +17,16 @@ static const ucs_gpu_kind_t *const ucs_gpu_kinds[] = {&ucs_gpu_cuda};
 
 #define UCS_GPU_KINDS ucs_array_size(ucs_gpu_kinds)
 
+/* A library that was watched stays loaded. Past so many, loading the driver is the lesser cost. */
+#define UCS_GPU_MAX_WATCHED 64
+
 const void *const ucs_gpu_never  = NULL;
 const void *const ucs_gpu_always = &ucs_gpu_always;
 
 static struct {
     ucs_gpu_watch_t watch; /* NULL before the first look */
-    unsigned seen;         /* these two have a bit per kind */
+    unsigned num_watched;
+    unsigned seen; /* these two have a bit per kind */
     unsigned bound;
 } ucs_gpu_drivers;
 
@@ -99,6 +103,12 @@ ucs_gpu_watch_t ucs_gpu_watch(void)
     }
     ucs_gpu_libraries_t libraries = {"", 0};
     bool is_installed             = false;
+    for (unsigned i = 0;
+         i < UCS_GPU_KINDS &&
+         __atomic_load_n(&ucs_gpu_drivers.num_watched, __ATOMIC_RELAXED) >= UCS_GPU_MAX_WATCHED;
+         i++) {
+        (void)!dlopen(ucs_gpu_kinds[i]->library, RTLD_LAZY | RTLD_NODELETE);
+    }
     dl_iterate_phdr(ucs_gpu_note_library, &libraries);
     for (unsigned i = 0; i < UCS_GPU_KINDS; i++) {
         if ((libraries.drivers & ~__atomic_load_n(&ucs_gpu_drivers.seen, __ATOMIC_ACQUIRE)) >> i &
@@ -111,6 +121,9 @@ ucs_gpu_watch_t ucs_gpu_watch(void)
         __atomic_store_n(&ucs_gpu_drivers.watch, &ucs_gpu_always, __ATOMIC_RELEASE);
         return &ucs_gpu_always;
     }
+    /* Past the limit, the driver has failed to load or to bind, and would do so for the program. */
+    is_installed         = is_installed && __atomic_fetch_add(&ucs_gpu_drivers.num_watched, 1,
+                                                              __ATOMIC_RELAXED) < UCS_GPU_MAX_WATCHED;
     ucs_gpu_watch_t next = is_installed ? ucs_gpu_watch_behind(libraries.last) : &ucs_gpu_never;
     if (next == NULL) {
         return &ucs_gpu_always; /* it has just been unloaded: look again next time */
