@@ -56,6 +56,7 @@ libucp_core_la_SOURCES += \
 	src/ucp/core/dump.c \
 	src/ucp/core/ep.c \
 	src/ucp/core/info.c \
+	src/ucp/core/parting.c \
 	src/ucp/core/waits.c \
 	src/ucp/core/wakeup.c \
 	src/ucp/core/worker.c \

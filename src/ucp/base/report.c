@@ -43,7 +43,7 @@ void ucp_report_resource(const uct_resource_t *resource)
 
 void ucp_report_visits(ucp_worker_t *worker, void *unused)
 {
-    for (unsigned i = 0; i < worker->num_ifaces && !worker->is_inherited; i++) {
+    for (unsigned i = 0; i < worker->num_ifaces && !worker->is_inert; i++) {
         const uct_iface_t *iface = worker->ifaces[i];
         if (iface->visits != NULL && __atomic_load_n(iface->visits, __ATOMIC_RELAXED) != 0) {
             ucp_report_resource(iface->domain->resources);

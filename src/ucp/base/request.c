@@ -62,6 +62,7 @@ void ucp_request_complete(ucp_request_t *request, ucs_status_t status)
         request->flags |= UCP_REQUEST_FINISHED;
         request->result = status;
     } else {
+        request->callback.send = request->worker->is_ending ? NULL : request->callback.send;
         ucp_request_publish(request, status);
     }
 }

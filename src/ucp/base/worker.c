@@ -19,7 +19,7 @@ static void ucp_workers_release(void)
 static void ucp_workers_inherit(void)
 {
     ucs_list_for_each(ucp_worker_t, worker, &ucp_workers, link) {
-        worker->is_inherited    = true;
+        worker->is_inert        = true;
         worker->uct.in_progress = true;
         worker->armed           = false;
         worker->touched_token   = 0;

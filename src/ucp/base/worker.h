@@ -41,7 +41,8 @@ typedef struct ucp_worker {
     bool attention;       /* `needy` or `deferred` may have entries */
     bool armed;           /* somebody may be asleep on the event descriptor */
     bool is_stepped_out;  /* a progress call is copying, and has let go of the lock */
-    bool is_inherited;    /* this is a forked child's copy, which must not touch the lanes */
+    bool is_inert;        /* a forked child's copy, or past exit: it must not touch the lanes */
+    bool is_ending;       /* no callback runs, and nothing that is queued starts */
     ucs_status_t loss;    /* of work that no flush of the worker has reported */
     ucs_gpu_watch_t gate; /* stirred if a call must lock, or look for device memory */
     ucs_gpu_watch_t gpu_watch;
@@ -114,7 +115,7 @@ UCS_INLINE ucp_worker_t *ucp_worker_of(uct_worker_t *uct)
 /* Whether the caller, who holds the lock, is inside one of the worker's callbacks. */
 UCS_INLINE bool ucp_worker_is_in_callback(const ucp_worker_t *worker)
 {
-    return worker->uct.in_progress && !worker->is_stepped_out && !worker->is_inherited;
+    return worker->uct.in_progress && !worker->is_stepped_out && !worker->is_inert;
 }
 
 /* The process's list of workers. None comes or goes during a visit. */

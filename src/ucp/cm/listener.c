@@ -27,7 +27,7 @@ static bool ucp_server_reply(ucp_handshake_t *request, ucs_status_t status, cons
     *(ucp_cm_reply_t *)message =
         (ucp_cm_reply_t){UCP_CM_MAGIC, UCP_WIRE_VERSION, status, (uint16_t)length};
     ucs_copy(message + sizeof(ucp_cm_reply_t), address, length);
-    return !request->socket.cm->worker->is_inherited &&
+    return !request->socket.cm->worker->is_inert &&
            ucs_socket_send_all(request->socket.fd, message, sizeof(ucp_cm_reply_t) + length);
 }
 

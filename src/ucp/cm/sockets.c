@@ -48,6 +48,9 @@ static unsigned ucp_cm_tick(uct_poller_t *poller, ucs_time_t now)
     struct epoll_event event;
     ucp_cm_socket_t *socket;
 
+    if (ucp_worker_of(poller->worker)->is_ending) {
+        return 0;
+    }
     for (; count < UCP_CM_MAX_EVENTS && epoll_wait(cm->epoll_fd, &event, 1, 0) == 1; count++) {
         socket = event.data.ptr;
         socket->on_event(socket, false);
@@ -174,7 +177,7 @@ static int ucp_cm_socket_detach(ucp_cm_socket_t *socket)
 {
     int fd = socket->fd;
 
-    if (!socket->cm->worker->is_inherited) { /* the set is the parent's, too */
+    if (!socket->cm->worker->is_inert) { /* the set is the parent's, too */
         ucs_epoll_change(socket->cm->epoll_fd, fd, &socket->events, 0, socket);
     }
     socket->fd = -1;

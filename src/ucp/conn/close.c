@@ -59,7 +59,8 @@ static bool ucp_conn_wind_down(ucp_conn_t *conn)
         !ucp_conn_settle_puts(conn, conn->order.puts.begun)) {
         return false;
     }
-    bool is_over = ucp_conn_sign_off(conn);
+    /* A lane's flush cannot tell that the peer has left it for another, with messages unread. */
+    bool is_over = ucp_conn_sign_off(conn) && !(conn->order.is_keeping && ucp_conn_can_send(conn));
     if (conn->status != UCS_OK || (conn->close_request == NULL && !is_over) ||
         !ucp_conn_flush_sends(conn, conn->order.sends.begun)) {
         return false;
@@ -109,7 +110,7 @@ ucs_status_ptr_t ucp_ep_close_nbx(ucp_ep_h ep, const ucp_request_param_t *param)
         (param->op_attr_mask & UCP_OP_ATTR_FIELD_FLAGS) && (param->flags & UCP_EP_CLOSE_FLAG_FORCE);
 
     UCP_WORKER_GUARD(ep->worker);
-    if (ep->worker->is_inherited) {
+    if (ep->worker->is_inert) {
         return ucp_param_result(param, UCS_OK);
     }
     if (ep->flags & UCP_EP_CLOSED) {

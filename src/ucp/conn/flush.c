@@ -214,7 +214,7 @@ static UCS_NOINLINE ucs_status_ptr_t ucp_ep_flush_slow(ucp_ep_t *ep,
         return UCS_STATUS_PTR(UCS_ERR_NO_MEMORY);
     }
     ucp_data_init_bytes(&request->data, NULL, 0);
-    if (!conn->order.is_dirty || ep->worker->is_inherited) {
+    if (!conn->order.is_dirty || ep->worker->is_inert) {
         ucp_request_complete(request, UCS_OK);
     } else if (ucp_flush_must_wait(conn)) {
         ucp_flush_add_marker(conn, request, false);
@@ -276,7 +276,7 @@ static UCS_NOINLINE ucs_status_ptr_t ucp_worker_flush_slow(ucp_worker_t *worker,
     request->result   = worker->loss;
     worker->loss      = UCS_OK;
     ucs_list_for_each(ucp_conn_t, conn, &worker->dirty, order.dirty_link) {
-        if (worker->is_inherited) {
+        if (worker->is_inert) {
             break;
         }
         ucs_status_t status = ucp_flush_add_child(conn, request);

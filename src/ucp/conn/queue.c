@@ -40,7 +40,8 @@ void ucp_conn_dispatch(ucp_conn_t *conn)
     }
     if (ucp_conn_can_send(conn) &&
         !(ucs_list_is_empty(&conn->pending) && ucs_list_is_empty(&conn->bulk) &&
-          ucs_list_is_empty(&conn->held))) {
+          ucs_list_is_empty(&conn->held)) &&
+        !conn->worker->is_ending) {
         /* They take turns, or a steady flow in one would starve the others. */
         ucs_list_t *queues[] = {&conn->pending, &conn->bulk, &conn->held};
         conn->first_queue    = (conn->first_queue + 1) % ucs_array_size(queues);

@@ -139,6 +139,9 @@ static void ucp_conn_report_failure(ucp_conn_t *conn, bool had_lost_work)
 {
     ucp_ep_t *ep = conn->ep;
 
+    if (conn->worker->is_ending) {
+        return;
+    }
     if ((ep->flags & UCP_EP_OWNED) && ep->on_error != NULL) {
         ep->on_error(ep->user_data, ep, conn->status);
     } else if (conn->order.has_lost_work && !had_lost_work && !ucp_conn_is_watched(conn)) {
@@ -204,7 +207,12 @@ unsigned ucp_conn_attend(ucp_conn_t *conn, bool is_quiet)
 /* The peer may be waiting to hear that its writes have landed. */
 void ucp_conn_part(ucp_conn_t *conn)
 {
-    if (!conn->worker->is_inherited) {
+    if (!conn->worker->is_inert) {
+        /* An outage is waited out for the caller's messages, but not for a farewell. */
+        if (ucp_conn_can_send(conn) && ucp_conn_flush_sends(conn, conn->order.sends.begun) &&
+            !ucp_conn_has_open_writes(conn)) {
+            conn->lane->patience = UCP_LINK_PATIENCE;
+        }
         ucp_conn_take_leave(conn);
     }
     ucp_conn_take_back(conn, NULL);

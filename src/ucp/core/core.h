@@ -14,6 +14,10 @@ void ucp_chores_start(ucp_worker_t *worker);
 /* info.c: tells of each new path. */
 extern const ucp_feature_t ucp_info_feature;
 
+/* parting.c, for a worker that has left the process's list. */
+void ucp_worker_outlast_links(ucp_worker_t *worker);
+void ucp_worker_close_ifaces(ucp_worker_t *worker);
+
 /* waits.c */
 void ucp_waits_watch(ucp_worker_t *worker, ucs_time_t now);
 void ucp_waits_withdraw(ucp_worker_t *worker);

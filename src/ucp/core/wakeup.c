@@ -59,7 +59,7 @@ ucs_status_t ucp_worker_arm(ucp_worker_h worker)
         return status;
     }
     UCP_WORKER_GUARD(worker);
-    if (worker->is_stepped_out || worker->is_inherited ||
+    if (worker->is_stepped_out || worker->is_inert ||
         eventfd_read(worker->signal_fd, &signals) == 0 || !ucs_list_is_empty(&worker->needy) ||
         !ucs_list_is_empty(&worker->deferred)) {
         return UCS_ERR_BUSY;

@@ -157,14 +157,9 @@ void ucp_worker_destroy(ucp_worker_h worker)
     ucp_worker_delist(worker);
     ucp_report_visits(worker, NULL);
     ucp_dump_last_words(worker);
+    ucp_worker_outlast_links(worker);
     ucp_waits_withdraw(worker);
-    ucp_worker_visit_conns(worker, ucp_conn_part);
-    if (worker->twin_iface != NULL) {
-        uct_iface_close(worker->twin_iface);
-    }
-    while (worker->num_ifaces > 0) {
-        uct_iface_close(worker->ifaces[--worker->num_ifaces]);
-    }
+    ucp_worker_close_ifaces(worker);
     /* Only now has every peer lost its access to the buffers. */
     ucp_worker_visit_conns(worker, ucp_conn_abandon);
     ucp_eps_cleanup(worker);

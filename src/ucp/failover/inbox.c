@@ -6,6 +6,13 @@
 /* Towards an acknowledgement, since its sender keeps more than its bytes. */
 #define UCP_INBOX_MESSAGE_COST 256
 
+/* A peer that has closed keeps its lanes until it has heard that all has arrived. */
+static bool ucp_inbox_owes_ack(const ucp_failover_t *failover)
+{
+    return failover->in.unacked_cost >=
+           (failover->conn->peer_flags & UCP_NOTICE_CLOSED ? 1 : UCP_FAILOVER_ACK_COST);
+}
+
 static void ucp_inbox_count(ucp_failover_t *failover, size_t length)
 {
     ucp_inbox_t *in = &failover->in;
@@ -15,7 +22,7 @@ static void ucp_inbox_count(ucp_failover_t *failover, size_t length)
                             ? UCP_FAILOVER_ACK_COST
                             : length + UCP_INBOX_MESSAGE_COST;
     in->received++;
-    if (in->unacked_cost >= UCP_FAILOVER_ACK_COST) {
+    if (ucp_inbox_owes_ack(failover)) {
         ucp_conn_need_attention(failover->conn);
     }
 }
@@ -24,7 +31,7 @@ void ucp_inbox_acknowledge(ucp_failover_t *failover)
 {
     ucp_wire_ack_t ack = {UCP_FAILOVER_ACK, failover->in.received};
 
-    if (failover->in.unacked_cost >= UCP_FAILOVER_ACK_COST && failover->conn->status == UCS_OK &&
+    if (ucp_inbox_owes_ack(failover) && failover->conn->status == UCS_OK &&
         failover->out.is_resumed &&
         ucp_outbox_send_plain(failover->conn->lane, &ack, sizeof(ack)) == UCS_OK) {
         failover->in.unacked_cost = 0;

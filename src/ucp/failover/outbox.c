@@ -70,8 +70,14 @@ static ucp_kept_t *ucp_kept_create(uint8_t id, size_t header_length, size_t copi
     return kept;
 }
 
+static ucp_conn_t *ucp_outbox_conn(ucp_outbox_t *out)
+{
+    return ucs_container_of(out, ucp_failover_t, out)->conn;
+}
+
 static void ucp_outbox_keep(ucp_outbox_t *out, ucp_kept_t *kept)
 {
+    ucp_outbox_conn(out)->order.is_keeping = true;
     ucs_list_add_tail(&out->kept, &kept->link);
     out->bytes += sizeof(*kept) + kept->length;
     if (out->next == &out->kept && !kept->is_taken) {
@@ -145,6 +151,7 @@ static void ucp_outbox_release(ucp_outbox_t *out)
         kept->is_acked = true;
         ucs_list_del(&kept->link);
         ucs_list_add_tail(&out->released, &kept->link);
+        ucp_outbox_conn(out)->order.is_keeping = !ucs_list_is_empty(&out->kept);
         ucp_kept_review(kept);
     }
 }

@@ -119,6 +119,11 @@ void ucp_failover_progress(ucp_conn_t *conn)
     }
     ucp_inbox_acknowledge(failover);
     ucp_outbox_push(failover);
+    /* Its lanes wait for that acknowledgement, and our caller should not wait for its progress. */
+    if ((conn->peer_flags & UCP_NOTICE_LEAVING) &&
+        (conn->ep->channel & UCP_CHANNEL_CLIENT_SERVER) && !(conn->ep->flags & UCP_EP_CLOSED)) {
+        ucp_conn_fail(conn, UCS_ERR_CONNECTION_RESET);
+    }
 }
 
 static void ucp_failover_give_up(ucp_failover_t *failover, ucs_status_t status)

@@ -11,6 +11,7 @@
 #include <stdlib.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 void ucs_read_small_file(const char *path, char *text, size_t size)
@@ -146,6 +147,26 @@ bool ucs_fd_limit_raise(void)
     }
     errno = error;
     return raised;
+}
+
+static __thread int ucs_own_thread_id;
+
+static void ucs_thread_id_forget(void)
+{
+    ucs_own_thread_id = 0;
+}
+
+__attribute__((constructor)) static void ucs_thread_id_watch_forks(void)
+{
+    pthread_atfork(NULL, NULL, ucs_thread_id_forget);
+}
+
+int ucs_thread_id(void)
+{
+    if (ucs_unlikely(ucs_own_thread_id == 0)) {
+        ucs_own_thread_id = (int)syscall(SYS_gettid);
+    }
+    return ucs_own_thread_id;
 }
 
 int ucs_thread_start(pthread_t *thread, void *(*run)(void *), void *arg)

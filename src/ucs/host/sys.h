@@ -38,6 +38,9 @@ size_t ucs_memory_share(unsigned local_processes);
  * raised, so that another try is worthwhile. Keeps errno. */
 bool ucs_fd_limit_raise(void);
 
+/* The kernel's, with no system call after a thread's first. */
+int ucs_thread_id(void);
+
 /* Starts a thread that takes none of the application's signals. Returns an errno. */
 int ucs_thread_start(pthread_t *thread, void *(*run)(void *), void *arg);
 

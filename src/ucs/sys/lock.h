@@ -60,20 +60,24 @@ UCS_INLINE void *ucs_thread_self(void)
     return self;
 }
 
+UCS_INLINE bool ucs_try_lock(ucs_lock_t *lock)
+{
+    void *self  = ucs_thread_self();
+    void *owner = __atomic_load_n(&lock->owner, __ATOMIC_RELAXED);
+
+    /* The acquire pairs with the release in ucs_unlock. */
+    if (owner == self ||
+        (owner == NULL && __atomic_compare_exchange_n(&lock->owner, &owner, self, false,
+                                                      __ATOMIC_ACQUIRE, __ATOMIC_RELAXED))) {
+        lock->depth++;
+        return true;
+    }
+    return false;
+}
+
 UCS_INLINE void ucs_lock(ucs_lock_t *lock)
 {
-    void *self     = ucs_thread_self();
-    unsigned spins = 0;
-
-    for (;;) {
-        void *owner = __atomic_load_n(&lock->owner, __ATOMIC_RELAXED);
-        /* The acquire pairs with the release in ucs_unlock. */
-        if (owner == self ||
-            (owner == NULL && __atomic_compare_exchange_n(&lock->owner, &owner, self, false,
-                                                          __ATOMIC_ACQUIRE, __ATOMIC_RELAXED))) {
-            lock->depth++;
-            return;
-        }
+    for (unsigned spins = 0; !ucs_try_lock(lock);) {
         ucs_spin_wait(&spins);
     }
 }

@@ -68,6 +68,7 @@ struct uct_worker {
     bool in_progress;      /* upcalls are running */
     int event_fd;          /* an epoll set, if `wakeup` */
     int timer_fd;          /* in that set, once a sleep has had a deadline */
+    int driver;            /* the thread that last looked at the clock */
     unsigned generation;   /* see ucs_fork_generation */
 };
 

@@ -84,6 +84,7 @@ ucs_status_t uct_worker_init(uct_worker_t *worker, const uct_upcalls_t *upcalls,
         .wakeup        = wakeup,
         .event_fd      = -1,
         .timer_fd      = -1,
+        .driver        = ucs_thread_id(),
         .generation    = ucs_fork_generation(),
     };
     if (wakeup && (worker->event_fd = ucs_epoll_open()) < 0) {
@@ -160,6 +161,7 @@ static UCS_NOINLINE unsigned uct_worker_look(uct_worker_t *worker, unsigned coun
     worker->glances_left    = (int)worker->pace;
     worker->clock_countdown = worker->pace == 0 ? 0 : worker->glance_period;
     __atomic_store_n(&worker->now, now, __ATOMIC_RELAXED); /* other threads may look */
+    __atomic_store_n(&worker->driver, ucs_thread_id(), __ATOMIC_RELAXED);
     return now < worker->next_tick ? count : uct_worker_run_due(worker, count, now);
 }
 

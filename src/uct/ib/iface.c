@@ -280,10 +280,11 @@ ucs_status_t uct_ib_iface_arm(uct_poller_t *poller, ucs_time_t *deadline)
     return UCS_OK;
 }
 
-static bool uct_ib_iface_is_sending(const uct_ib_iface_t *iface)
+static bool uct_ib_iface_is_sending(const uct_ib_iface_t *iface, ucs_time_t waited)
 {
     ucs_list_for_each(uct_ib_lane_t, lane, &iface->lanes, link) {
-        if (!lane->is_closing) {
+        if (!lane->is_closing &&
+            (!lane->super.watched || waited < iface->port->config.ud_timeout)) {
             return true;
         }
     }
@@ -291,7 +292,8 @@ static bool uct_ib_iface_is_sending(const uct_ib_iface_t *iface)
 }
 
 /* Lets sends and farewells leave, with no upcall. A peer has room for all that was sent, so only a
- * silent one uses up the time: a short one for a farewell, and the time-out for sends. */
+ * silent one uses up the time: a short one for a farewell, and for sends all that its lane
+ * would have waited. */
 static void uct_ib_iface_linger(uct_ib_iface_t *iface)
 {
     ucs_time_t start    = ucs_time_now();
@@ -315,8 +317,7 @@ static void uct_ib_iface_linger(uct_ib_iface_t *iface)
         if (uct_ib_iface_tick(&iface->super.poller, now) == 0) {
             usleep(100);
         }
-        if (iface->num_lanes < before ||
-            (now - start < iface->port->config.ud_timeout && uct_ib_iface_is_sending(iface))) {
+        if (iface->num_lanes < before || uct_ib_iface_is_sending(iface, now - start)) {
             deadline = ucs_time_now() + UCT_IB_LINGER;
         }
     }

@@ -138,7 +138,7 @@ static void uct_tcp_parted_await(bool is_exit)
 }
 
 /* Workers that were never destroyed will read no more, and their peers must not wait for them. */
-__attribute__((destructor)) static void uct_tcp_parted_at_exit(void)
+__attribute__((destructor(UCT_EXIT_PRIORITY))) static void uct_tcp_parted_at_exit(void)
 {
     if (__atomic_load_n(&uct_tcp_num_parted, __ATOMIC_RELAXED) == 0 ||
         pthread_mutex_trylock(&uct_tcp_parted_lock) != 0) {

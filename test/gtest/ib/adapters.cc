@@ -3,6 +3,8 @@
 
 #include <sys/stat.h>
 
+#include <thread>
+
 namespace test
 {
 namespace
@@ -328,6 +330,27 @@ TEST_F(Adapter, AtomicsRunOnTheAdapterWhateverTheJobsSize)
     EXPECT_EQ(5U, region.load<uint64_t>());
 }
 
+TEST_F(Adapter, UnaskedAtomicsRunOnlyOnAnAdapterThatIsAtomicAgainstTheCpu)
+{
+    for (long is_global : {0, 1}) {
+        EfaSetting global("global_atomics", is_global);
+        uint64_t result = 1;
+        reconnect();
+        Region region(*receiver, 16, Memory::heap);
+        Key key(*ep, region);
+        Op add;
+        {
+            Pause pause(*receiver);
+            add = atomic_op(*ep, UCP_ATOMIC_OP_ADD, 5, 8, &result, region.address(8), key);
+            is_global ? (void)add.wait() : settle();
+            EXPECT_EQ(is_global, add.done());
+        }
+        ASSERT_OK(add.wait());
+        EXPECT_EQ(0U, result);
+        EXPECT_EQ(5U, region.load<uint64_t>(8));
+    }
+}
+
 class Ud : public Adapter
 {
 protected:
@@ -452,6 +475,30 @@ TEST_F(Ud, APeerThatExitsWithoutACleanUpSaysSo)
     child.notify();
     progress_until([&] { return ep->errors > 0; });
     EXPECT_EQ(UCS_ERR_CONNECTION_RESET, ep->error);
+}
+
+TEST_F(Ud, ASenderThatEndsWaitsOutAnOutage)
+{
+    options.set("UD_TIMEOUT", "100ms");
+    for (bool destroys : {true, false}) {
+        Bytes data = pattern(8), got(8);
+        Child child([&](const Channel &parent) {
+            Node *node   = new Node(options);
+            Endpoint &to = node->connect(parent.receive());
+            ASSERT_OK(tag_send(to, data, 1).wait());
+            efa_set("loss", 100);
+            ASSERT_OK(tag_send(to, data, 2).status());
+            std::thread([] { usleep(2500000), efa_set("loss", 0); }).detach();
+            if (destroys) {
+                node->destroy_worker();
+            }
+            exit(0);
+        });
+        Node sink(options);
+        child.send(sink.address());
+        ASSERT_OK(tag_recv(sink, got, 2).wait());
+        EXPECT_EQ(0, child.wait());
+    }
 }
 
 TEST_F(Ud, AnErrorInTheSendQueueCostsOnlyItsPackets)

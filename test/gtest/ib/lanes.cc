@@ -75,6 +75,19 @@ protected:
     End *far  = nullptr;
 };
 
+// As in MPI_Finalize, which closes an endpoint and then waits for the other ranks with no progress.
+TEST_P(Lanes, AClosedLaneEndsItsPeersFlushWithNoFurtherCall)
+{
+    uct_message_t message = {};
+
+    a->paused = true;
+    near->close();
+    far->try_send(message, nullptr);
+    finish([&](uct_completion_t *comp) { return far->transport().flush(far->lane, comp); });
+    a->paused = false;
+    run_until([&] { return near->lane == nullptr && far->failure != UCS_OK; });
+}
+
 TEST_P(Lanes, APeerThatComputesIsNotSilentHoweverMuchWaitsForIt)
 {
     const ucs_time_t patience = 2 * UCS_SEC; // more than a loaded machine holds its thread up

@@ -10,7 +10,7 @@ simulate_SOURCES = $(sim_transport) \
     test/gtest/sim/simulate.c \
     test/gtest/sim/world.h
 simulate_LDADD   = $(INTERNAL_LIBS)
-simulate_LDFLAGS = -Wl,--wrap=ucs_time_now,--wrap=ucs_random,--wrap=ucs_log_write \
+simulate_LDFLAGS = -Wl,--wrap=ucs_time_now,--wrap=ucs_random,--wrap=ucs_log_write,--wrap=usleep \
     -Wl,--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=aligned_alloc,--wrap=free
 
 check_PROGRAMS   += gtest_sim

@@ -21,6 +21,12 @@ ucs_time_t __wrap_ucs_time_now(void)
     return host_time += UCS_USEC;
 }
 
+int __wrap_usleep(unsigned microseconds)
+{
+    host_time += 50 * UCS_MSEC;
+    return 0;
+}
+
 uint64_t __wrap_ucs_random(void)
 {
     return sim_random() | 1;

@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include <fstream>
+#include <thread>
 
 using namespace test;
 
@@ -35,6 +36,49 @@ protected:
 };
 
 UCP_INSTANTIATE(Defaults, two_workers);
+
+TEST_P(Defaults, CompletedSendsArriveThoughTheirSenderOnlyExits)
+{
+    for (auto mode : {UCS_THREAD_MODE_SINGLE, UCS_THREAD_MODE_MULTI}) {
+        for (bool is_in_thread : {false, true}) {
+            Bytes data = pattern(4000), dest(4000);
+            Child source([&](const Channel &parent) {
+                auto send = [&] {
+                    Node *node   = new Node(options.thread_mode(mode));
+                    Endpoint &to = node->connect(parent.receive());
+                    parent.send(node->address());
+                    ASSERT_OK(tag_send(to, data, 1).wait());
+                    parent.await();
+                    uint64_t count = 1;
+                    for (Op last;
+                         (last = tag_send(to, data, 1)).done() || (last.abandon(), false);) {
+                        count++;
+                    }
+                    parent.send_number(count);
+                };
+                is_in_thread ? std::thread(send).join() : send();
+                exit(0);
+            });
+            Node sink(options);
+            source.send(sink.address());
+            Endpoint &back = sink.connect(source.receive(), PEER);
+            ASSERT_OK(tag_recv(sink, dest, 1).wait());
+            uint64_t count;
+            {
+                Pause busy(sink);
+                source.notify();
+                count = source.receive_number();
+                usleep(100000);
+            }
+            Op unheard = tag_send(back, span_of(count), 2); // it would reset a closed socket
+            for (uint64_t i = 1; i < count; i++) {
+                ASSERT_OK(tag_recv(sink, dest, 1).wait());
+            }
+            unheard.wait();
+            EXPECT_EQ(0, source.wait());
+        }
+    }
+}
 
 TEST_P(Defaults, AWorkersFlushReportsALossOnce)
 {

@@ -71,6 +71,23 @@ TEST_P(Failover, APeerThatIsGoneIsNotWaitedFor)
     EXPECT_LOGGED("a peer went away");
 }
 
+TEST_P(Failover, AWorkerThatEndsFirstMovesItsLastMessagesToAnotherLink)
+{
+    options.set("MAX_RNDV_RAILS", "1");
+    warm_up();
+    Bytes data = pattern(1000), dest(1000), unwanted(8);
+    Op late    = tag_recv(sender(), unwanted, 2);
+    ASSERT_OK(tag_send(reverse_ep(), unwanted, 2).status());
+    sim_cut_links(1);
+    ASSERT_OK(tag_send(ep(), data, 1).status());
+    late.then([] { ADD_FAILURE() << "a callback ran inside ucp_worker_destroy"; });
+    late.abandon();
+    sender().destroy_worker();
+    ASSERT_OK(tag_recv(receiver(), dest, 1).wait());
+    EXPECT_TRUE(same(data, dest));
+    EXPECT_LOGGED("sim/sim1 takes over");
+}
+
 TEST_P(Failover, WhatIsKeptForReplayIsBounded)
 {
     sim_settings.queue_depth = 1000000;

@@ -49,7 +49,7 @@ static void uct_dgram_iface_bid_farewell(uct_dgram_iface_t *iface)
 }
 
 /* Nothing tells a UD peer of a process that exits with no clean-up, and it would wait long. */
-__attribute__((destructor)) static void uct_dgram_close_at_exit(void)
+__attribute__((destructor(UCT_EXIT_PRIORITY))) static void uct_dgram_close_at_exit(void)
 {
     if (pthread_mutex_trylock(&uct_dgram_domains_lock) != 0) {
         return;
