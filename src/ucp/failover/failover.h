@@ -63,6 +63,7 @@ typedef struct ucp_failover {
     ucs_time_t round_began; /* over the routes */
     ucs_status_t cause;
     uint8_t unanswered; /* lanes in a row that the peer has closed with no RESUME */
+    uint8_t looks;      /* for a better route than the first lane's */
     bool was_refused;
 } ucp_failover_t;
 

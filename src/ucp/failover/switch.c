@@ -10,6 +10,7 @@
 #define UCP_SWITCH_WARN_AFTER   (10 * UCS_SEC)
 #define UCP_SWITCH_WATCHED_TIME (20 * UCS_SEC)
 #define UCP_SWITCH_UNANSWERED   8
+#define UCP_SWITCH_MAX_PAUSES   60
 
 static bool ucp_epoch_is_later(uint16_t epoch, uint16_t other)
 {
@@ -209,8 +210,11 @@ static void ucp_failover_try_next(ucp_failover_t *failover)
     if (!is_up) {
         ucp_failover_end_round(failover);
     } else if (has_better) {
+        /* A route that has never served may be one that cannot. */
+        failover->looks += failover->epoch == 0 && failover->looks < UCP_SWITCH_MAX_PAUSES;
         failover->rank = 0;
-        ucp_conn_set_alarm(conn, ucs_time_now() + UCP_SWITCH_RETURN_TIME);
+        ucp_conn_set_alarm(conn, ucs_time_now() + UCP_SWITCH_RETURN_TIME *
+                                                      (failover->epoch == 0 ? failover->looks : 1));
     }
 }
 
@@ -220,7 +224,7 @@ void ucp_failover_on_alarm(ucp_conn_t *conn)
 
     if (failover != NULL && conn->lane != NULL && failover->candidate == NULL &&
         (!ucp_failover_is_up(failover) ||
-         (failover->epoch != 0 && !(conn->ep->flags & UCP_EP_CLOSED)))) {
+         (conn->lane->key.path != UCP_PATH_FORWARDED && !(conn->ep->flags & UCP_EP_CLOSED)))) {
         failover->round_began = ucs_time_now();
         ucp_failover_try_next(failover);
     }
@@ -340,6 +344,10 @@ void ucp_failover_handle_resume(uct_lane_t *lane, const ucp_wire_resume_t *resum
     uct_lane_t *old          = in->lane;
     if (old != NULL) {
         ucp_inbox_leave_lane(in);
+    }
+    if (in->peer_token == 0 && ucs_list_is_empty(&conn->alarm_link)) {
+        /* The best link may have been out when the connection began. */
+        ucp_conn_set_alarm(conn, ucs_time_now() + UCP_SWITCH_RETURN_TIME);
     }
     in->lane          = lane;
     in->epoch         = resume->epoch;

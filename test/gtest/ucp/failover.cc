@@ -48,6 +48,18 @@ TEST_P(Failover, TheMainLaneMovesAndComesBackWithALineForEach)
     EXPECT_EQ(0, ep().errors + reverse_ep().errors);
 }
 
+TEST_P(Failover, ALinkThatWasOutAtTheStartIsUsedOnceItIsBack)
+{
+    options.set("MAX_RNDV_RAILS", "1");
+    sim_cut_links(1);
+    warm_up();
+    ASSERT_TRUE(uses_only("sim1"));
+    sim_cut_links(0);
+    progress_until([&] { return uses_only("sim0"); });
+    transfer(ep(), receiver());
+    EXPECT_EQ(0, ep().errors + reverse_ep().errors);
+}
+
 TEST_P(Failover, WithNoLinkLeftThePeerFails)
 {
     sim_settings.outage = 300 * UCS_MSEC;
