@@ -175,8 +175,8 @@ static void ucp_am_on_whole(ucp_conn_t *conn, ucp_desc_t *desc)
     bool is_rndv                  = wire.flags & UCP_WIRE_AM_RNDV;
     size_t length                 = desc->length - wire.header_length;
 
-    if (desc->status != UCS_OK) {
-        ucs_diag("dropped part of an active message: %s", ucs_status_string(desc->status));
+    if (desc->status != UCS_OK || conn->worker->is_ending) {
+        ucs_diag("dropped an active message that its connection or worker did not outlast");
     } else if (wire.header_length > desc->length ||
                (is_rndv && !ucp_wire_offer_is_valid(offer, length))) {
         ucp_conn_reject_message(conn, "active message");

@@ -67,6 +67,14 @@ void ucp_request_complete(ucp_request_t *request, ucs_status_t status)
     }
 }
 
+ucs_status_ptr_t ucp_request_return_deferred(ucp_request_t *request)
+{
+    request->flags &= ~(UCP_REQUEST_IN_CALL | UCP_REQUEST_FINISHED);
+    ucs_list_add_tail(&request->worker->deferred, &request->link);
+    ucp_worker_need_attention(request->worker);
+    return request + 1;
+}
+
 ucs_status_ptr_t ucp_request_return_finished(ucp_request_t *request, uint32_t op_attr_mask)
 {
     ucs_status_t status = request->result;
@@ -79,12 +87,10 @@ ucs_status_ptr_t ucp_request_return_finished(ucp_request_t *request, uint32_t op
         }
         return UCS_STATUS_PTR(status);
     }
-    if (request->style >= UCP_STYLE_TAG_RECV) {
-        ucp_request_publish(request, status);
-    } else {
-        ucs_list_add_tail(&request->worker->deferred, &request->link);
-        ucp_worker_need_attention(request->worker);
+    if (request->style < UCP_STYLE_TAG_RECV) {
+        return ucp_request_return_deferred(request);
     }
+    ucp_request_publish(request, status);
     return request + 1;
 }
 

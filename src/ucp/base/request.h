@@ -251,6 +251,9 @@ void ucp_request_complete(ucp_request_t *request, ucs_status_t status);
 
 ucs_status_ptr_t ucp_request_return_finished(ucp_request_t *request, uint32_t op_attr_mask);
 
+/* For one that has finished in its call: the next progress call shows the result. */
+ucs_status_ptr_t ucp_request_return_deferred(ucp_request_t *request);
+
 /* What the call that made the request returns. */
 UCS_INLINE ucs_status_ptr_t ucp_request_return(ucp_request_t *request, uint32_t op_attr_mask)
 {

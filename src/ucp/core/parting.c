@@ -20,8 +20,8 @@ static void ucp_handle_nothing(uct_lane_t *lane, const void *data, size_t length
 /* The caller may have freed the buffers of its unfinished requests already. */
 static void ucp_worker_mute(ucp_worker_t *worker)
 {
-    worker->is_ending       = true;
-    worker->num_am_handlers = 0;
+    worker->is_ending = true;
+
     ucs_list_init(&worker->deferred);
     for (unsigned id = UCP_MSG_NOTICE + 1; id < UCP_MSG_FAILOVER; id++) {
         worker->messages[id]     = NULL;

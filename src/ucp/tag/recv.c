@@ -280,6 +280,10 @@ static ucs_status_ptr_t ucp_tag_receive_desc(ucp_request_t *request, ucp_desc_t 
         ucp_tag_accept(request, desc->tag, desc->length);
         ucp_rndv_receive(request, ucp_desc_conn(worker, desc), (const void *)desc->data);
         ucp_desc_put(worker, desc);
+        /* UCXX counts on a request for a rendezvous, even within one worker. */
+        if ((request->flags & UCP_REQUEST_FINISHED) && request->result == UCS_OK) {
+            return ucp_request_return_deferred(request);
+        }
     } else if (desc->flags & UCP_DESC_PARTIAL) {
         if (!ucp_tag_take_over_sink(request, desc)) {
             desc->flags |= UCP_DESC_CONSUMED;
