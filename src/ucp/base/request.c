@@ -196,6 +196,8 @@ const char *ucp_request_state_name(const ucp_request_t *request)
     return names[request->state];
 }
 
+/* It takes no lock: UCXX calls it while holding one of its own, which a callback may be waiting
+ * for. */
 ucs_status_t ucp_request_query(void *handle, ucp_request_attr_t *attr)
 {
     const ucp_request_t *request = ucp_request_of(handle);
@@ -207,7 +209,6 @@ ucs_status_t ucp_request_query(void *handle, ucp_request_attr_t *attr)
             return UCS_ERR_INVALID_PARAM;
         }
         if (status == UCS_INPROGRESS) {
-            UCP_WORKER_GUARD(request->worker);
             snprintf(attr->debug_string, attr->debug_string_size, "%s, length %zu in host memory%s",
                      ucp_request_state_name(request), request->data.length,
                      /* UCXX's tests look for these words. */
@@ -221,11 +222,8 @@ ucs_status_t ucp_request_query(void *handle, ucp_request_attr_t *attr)
         attr->status = status;
     }
     if (attr->field_mask & UCP_REQUEST_ATTR_FIELD_MEM_TYPE) {
-        attr->mem_type = UCS_MEMORY_TYPE_HOST;
-        if (status == UCS_INPROGRESS) {
-            UCP_WORKER_GUARD(request->worker);
-            attr->mem_type = ucp_data_memory_type(&request->data);
-        }
+        attr->mem_type =
+            status == UCS_INPROGRESS ? ucp_data_memory_type(&request->data) : UCS_MEMORY_TYPE_HOST;
     }
     return UCS_OK;
 }

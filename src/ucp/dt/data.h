@@ -28,6 +28,7 @@ typedef struct ucp_data {
     uint8_t kind;
     ucs_status_t status; /* the first failure of a generic datatype or a device */
     uint16_t empty_packs;
+    uint8_t device_type; /* ucs_memory_type_t */
     union {
         struct {
             size_t index;
@@ -45,7 +46,6 @@ typedef struct ucp_data {
 typedef struct ucp_device_data {
     void (*move)(ucp_data_t *data, char *flat, size_t length, bool is_pack);
     void (*finish)(ucp_data_t *data);
-    ucs_memory_type_t type;
 } ucp_device_data_t;
 
 typedef struct ucp_device_param {
@@ -124,7 +124,8 @@ UCS_INLINE bool ucp_data_is_flat(const ucp_data_t *data)
 
 UCS_INLINE ucs_memory_type_t ucp_data_memory_type(const ucp_data_t *data)
 {
-    return data->kind >= UCP_DATA_DEVICE ? data->device->type : UCS_MEMORY_TYPE_HOST;
+    return data->kind >= UCP_DATA_DEVICE ? (ucs_memory_type_t)data->device_type
+                                         : UCS_MEMORY_TYPE_HOST;
 }
 
 UCS_INLINE size_t ucp_data_left(const ucp_data_t *data)

@@ -126,11 +126,11 @@ ucs_status_t ucp_gpu_adopt(ucp_data_t *data, ucp_worker_t *worker, const ucs_gpu
                             .queue = queue,
                             .entry = (const ucp_dt_iov_t *)data->buffer};
     if (memory != NULL) {
-        gpu->memory     = *memory;
-        gpu->super.type = (ucs_memory_type_t)memory->type;
+        gpu->memory = *memory;
     }
-    data->kind   = memory != NULL ? UCP_DATA_DEVICE : UCP_DATA_DEVICE_IOV;
-    data->device = &gpu->super;
+    data->device_type = gpu->memory.type;
+    data->kind        = memory != NULL ? UCP_DATA_DEVICE : UCP_DATA_DEVICE_IOV;
+    data->device      = &gpu->super;
     return UCS_OK;
 }
 
@@ -144,7 +144,7 @@ static ucs_status_t ucp_gpu_adopt_buffer(ucp_data_t *data, const ucp_device_para
     if (data->kind == UCP_DATA_IOV) {
         ucs_status_t status = ucp_gpu_adopt(data, resolved->worker, NULL);
         if (status == UCS_OK) {
-            data->device->type = (ucs_memory_type_t)memory->type;
+            data->device_type = memory->type;
         }
         return status;
     }

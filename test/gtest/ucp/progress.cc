@@ -29,11 +29,7 @@ std::vector<Shape> shapes()
         for (auto threads : {UCS_THREAD_MODE_SINGLE, UCS_THREAD_MODE_MULTI}) {
             for (bool is_used : {false, true}) {
                 all.push_back({errors, threads, 1, is_used});
-                // A crowd is dear, so it meets each value and not each combination.
-                if ((errors == UCP_ERR_HANDLING_MODE_NONE) == (threads == UCS_THREAD_MODE_SINGLE) &&
-                    errors != UCP_ERR_HANDLING_MODE_FAILOVER) {
-                    all.push_back({errors, threads, 100, is_used});
-                }
+                all.push_back({errors, threads, 100, is_used});
             }
         }
     }

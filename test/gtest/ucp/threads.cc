@@ -249,3 +249,21 @@ TEST_P(Threads, AnUnmapWaitsForAPeersWriteInAnotherThread)
     }
     log.take(); // of the refused ones
 }
+
+TEST_P(Threads, ARequestCanBeQueriedWhileACallbackWaitsForTheCaller)
+{
+    options.thread_mode(UCS_THREAD_MODE_MULTI);
+    Bytes data(8), first(8), second(8);
+    Op waiting = tag_recv(receiver(), first, 1), ending = tag_recv(receiver(), second, 2);
+    char text[128]          = "";
+    ucp_request_attr_t attr = {};
+
+    attr.field_mask = UCP_REQUEST_ATTR_FIELD_INFO_STRING | UCP_REQUEST_ATTR_FIELD_INFO_STRING_SIZE |
+                      UCP_REQUEST_ATTR_FIELD_MEM_TYPE;
+    attr.debug_string      = text;
+    attr.debug_string_size = sizeof(text);
+    ending.then([&] { std::thread([&] { ucp_request_query(waiting.request(), &attr); }).join(); });
+    both(tag_send(ep(), data, 2), ending);
+    EXPECT_TRUE(contains(text, "receive posted"));
+    both(tag_send(ep(), data, 1), waiting);
+}
