@@ -483,7 +483,8 @@ TEST_F(Ud, ASenderThatEndsWaitsOutAnOutage)
     for (bool destroys : {true, false}) {
         Bytes data = pattern(8), got(8);
         Child child([&](const Channel &parent) {
-            Node *node   = new Node(options);
+            static Node *volatile node; // so that it is no leak
+            node         = new Node(options);
             Endpoint &to = node->connect(parent.receive());
             ASSERT_OK(tag_send(to, data, 1).wait());
             efa_set("loss", 100);

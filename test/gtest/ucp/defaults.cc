@@ -44,7 +44,8 @@ TEST_P(Defaults, CompletedSendsArriveThoughTheirSenderOnlyExits)
             Bytes data = pattern(4000), dest(4000);
             Child source([&](const Channel &parent) {
                 auto send = [&] {
-                    Node *node   = new Node(options.thread_mode(mode));
+                    static Node *volatile node; // so that it is no leak
+                    node         = new Node(options.thread_mode(mode));
                     Endpoint &to = node->connect(parent.receive());
                     parent.send(node->address());
                     ASSERT_OK(tag_send(to, data, 1).wait());
