@@ -11,6 +11,8 @@ libucs_la_SOURCES += \
     src/ucs/sys/compiler.h \
     src/ucs/sys/copy.h \
     src/ucs/sys/hashing.h \
+    src/ucs/sys/landing.c \
+    src/ucs/sys/landing.h \
     src/ucs/sys/lock.h \
     src/ucs/sys/memcheck.h \
     src/ucs/host/numa.c \

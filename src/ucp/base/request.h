@@ -299,6 +299,19 @@ UCS_INLINE void ucp_request_expect(ucp_request_t *request, size_t length)
     request->data.length = length;
 }
 
+/* Gives a receive its next bytes. `length` is at most what is left. */
+UCS_INLINE void ucp_request_unpack(ucp_request_t *request, const void *source, size_t length)
+{
+    ucp_data_t *data = &request->data;
+
+    if (ucs_likely(ucp_data_is_flat(data))) {
+        ucs_land(&request->worker->uct.landing, data->buffer + data->offset, source, length);
+        data->offset += length;
+    } else {
+        ucp_data_unpack_other(data, source, length);
+    }
+}
+
 /* Whether the operation may do without a request, and then its length. */
 UCS_INLINE bool ucp_param_allows_shortcut(const ucp_request_param_t *param, size_t count,
                                           size_t *length)

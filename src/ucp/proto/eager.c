@@ -129,7 +129,7 @@ static void ucp_sink_feed(ucp_conn_t *conn, const void *data, size_t length)
         ucs_copy(sink->dest, data, length);
         sink->dest += length;
     } else if (sink->request != NULL && sink->request->result == UCS_OK) {
-        ucp_data_unpack(&sink->request->data, data, length);
+        ucp_request_unpack(sink->request, data, length);
     }
     sink->left -= length;
     if (sink->left == 0) {

@@ -83,7 +83,7 @@ static UCS_NOINLINE void ucp_tag_publish(ucp_request_t *request)
 static UCS_NOINLINE void ucp_tag_deliver_long(ucp_request_t *request, const void *payload,
                                               size_t length)
 {
-    ucs_copy(request->data.buffer, payload, length);
+    ucs_land(&request->worker->uct.landing, request->data.buffer, payload, length);
     ucp_request_publish(request, UCS_OK);
 }
 

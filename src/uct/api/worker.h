@@ -2,6 +2,7 @@
 #ifndef UCT_API_WORKER_H_
 #define UCT_API_WORKER_H_
 
+#include <ucs/sys/landing.h>
 #include <ucs/time/clock.h>
 #include <ucs/type/status.h>
 
@@ -70,6 +71,7 @@ struct uct_worker {
     int timer_fd;          /* in that set, once a sleep has had a deadline */
     int driver;            /* the thread that last looked at the clock */
     unsigned generation;   /* see ucs_fork_generation */
+    ucs_landing_t landing;
 };
 
 /* The caller then fills every one of worker->handlers. */

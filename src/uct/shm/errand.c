@@ -33,7 +33,7 @@ static bool uct_shm_errand_copy(uct_shm_lane_t *lane, const uct_shm_errand_t *er
         return uct_shm_errand_reply(lane, errand->serial + 1, place, errand->length);
     }
     if (errand->kind == UCT_SHM_ERRAND_PUT) {
-        ucs_copy(place, data, errand->length);
+        ucs_land(&lane->super.iface->worker->landing, place, data, errand->length);
         return true;
     }
     memcpy(&origin, data, sizeof(origin));

@@ -1,0 +1,42 @@
+#include "landing.h"
+
+#ifdef __x86_64__
+#include <emmintrin.h>
+#endif
+
+#define UCS_LANDING_GRAIN (16 * UCS_KIB)
+
+/* After so much has landed elsewhere, a buffer has left one process's share of any cache. */
+#define UCS_LANDING_COLD_KIB (8 * 1024)
+
+static void ucs_copy_past_cache(char *dest, const char *source, size_t length)
+{
+#ifdef __x86_64__
+    size_t done = -(uintptr_t)dest % 64;
+
+    ucs_copy_short(dest, source, done);
+    for (; done + 64 <= length; done += 64) {
+        __builtin_prefetch(source + done + 512);
+        for (size_t i = done; i < done + 64; i += 16) {
+            _mm_stream_si128((__m128i *)(dest + i), _mm_loadu_si128((const __m128i *)(source + i)));
+        }
+    }
+    ucs_copy_short(dest + done, source + done, length - done);
+    _mm_sfence();
+#else
+    memcpy(dest, source, length); /* Arm's cores see a run of whole lines for themselves */
+#endif
+}
+
+void ucs_land_long(ucs_landing_t *landing, void *dest, const void *source, size_t length)
+{
+    uint32_t *seen = &landing->seen[((uintptr_t)dest + length / 2) / UCS_LANDING_GRAIN % UCS_LANDING_PLACES];
+    bool is_cold   = landing->landed - *seen > UCS_LANDING_COLD_KIB;
+
+    *seen = landing->landed += (uint32_t)(length / UCS_KIB);
+    if (is_cold) {
+        ucs_copy_past_cache(dest, source, length);
+    } else {
+        memcpy(dest, source, length);
+    }
+}
