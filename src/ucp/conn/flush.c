@@ -82,7 +82,7 @@ bool ucp_conn_needs_no_record(ucp_conn_t *conn)
            (order->sends.begun != order->sends.asked || conn->carrier->flush == NULL);
 }
 
-void ucp_conn_try_clean(ucp_conn_t *conn)
+bool ucp_conn_try_clean(ucp_conn_t *conn)
 {
     const ucp_order_t *order = &conn->order;
 
@@ -91,6 +91,7 @@ void ucp_conn_try_clean(ucp_conn_t *conn)
         ucp_conn_set_dirty(conn, false);
         ucs_list_del_init(&conn->order.dirty_link);
     }
+    return !order->is_dirty;
 }
 
 /* Messages that no flush has covered count too, unless one of the two ends meant to leave. */
@@ -208,7 +209,11 @@ static UCS_NOINLINE ucs_status_ptr_t ucp_ep_flush_slow(ucp_ep_t *ep,
                                                        ucp_request_style_t style)
 {
     UCP_WORKER_GUARD(ep->worker);
-    ucp_conn_t *conn       = ep->conn;
+    ucp_conn_t *conn = ep->conn;
+    if (conn->order.is_dirty && !(param->op_attr_mask & UCP_OP_ATTR_FLAG_NO_IMM_CMPL) &&
+        ucp_conn_try_clean(conn)) {
+        return ucp_param_result(param, UCS_OK);
+    }
     ucp_request_t *request = ucp_request_get(ep->worker, param, style);
     if (request == NULL) {
         return UCS_STATUS_PTR(UCS_ERR_NO_MEMORY);

@@ -110,7 +110,7 @@ UCS_INLINE bool ucp_fence_allows(ucp_conn_t *conn, const ucp_request_t *request,
            ucp_conn_has_acked(conn, conn->order.fence_writes);
 }
 
-/* Takes a connection with nothing under way off the worker's list. */
-void ucp_conn_try_clean(ucp_conn_t *conn);
+/* Takes a connection with nothing under way off the worker's list, and says whether it is off. */
+bool ucp_conn_try_clean(ucp_conn_t *conn);
 
 #endif

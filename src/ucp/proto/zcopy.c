@@ -2,8 +2,6 @@
 
 #include <ucp/gpu/direct.h>
 
-#define UCP_MIN_STRIPE (64 * UCS_KIB)
-
 typedef struct {
     uct_lane_t *lane;
     const ucp_wire_key_t *key;
@@ -35,21 +33,6 @@ static unsigned ucp_zcopy_find_rails(const ucp_conn_t *conn, const ucp_zcopy_t *
         }
     }
     return count;
-}
-
-/* The registration that the caller has made already, if it serves. */
-static const uct_mem_t *ucp_zcopy_local(const ucp_zcopy_t *zcopy, const ucp_data_t *data,
-                                        const uct_lane_t *lane)
-{
-    const ucp_mem_t *memh = zcopy->memh;
-
-    return memh != NULL && lane->iface->index < memh->context->domains.count &&
-                   memh->context->domains.domains[lane->iface->index] == lane->iface->domain &&
-                   (zcopy->is_put || (memh->region.prot & UCP_MEM_MAP_PROT_REMOTE_WRITE)) &&
-                   ucs_range_contains(memh->region.address, memh->region.length,
-                                      (uintptr_t)data->buffer, data->length)
-               ? memh->registrations[lane->iface->index]
-               : NULL;
 }
 
 /* Each rail takes a share by its speed. */
@@ -93,7 +76,7 @@ ucs_status_t ucp_zcopy_advance(ucp_request_t *request, const ucp_zcopy_t *zcopy)
         uct_rma_t rma                    = {data->buffer + data->offset,
                                             ucs_min(ucp_data_left(data), ucs_min(stripe, rail->lane->max_rma)),
                                             {rail->key->address + data->offset, rail->key->key},
-                                            ucp_zcopy_local(zcopy, data, rail->lane)};
+                                            ucp_zcopy_local(zcopy->memh, data, rail->lane, zcopy->is_put)};
         if (ucs_unlikely(data->kind == UCP_DATA_DEVICE) &&
             !ucp_gpu_register(request, rail->lane, zcopy->is_put, &rma.local)) {
             request->comp.status = UCS_ERR_UNSUPPORTED;

@@ -389,6 +389,53 @@ UCS_INLINE bool ucp_rma_try_put(ucp_ep_t *ep, const void *buffer, size_t length,
     return true;
 }
 
+/* What one operation of the main lane can carry leaves first, and is filed while it travels. */
+UCS_INLINE bool ucp_rma_try_post(ucp_request_t *request, ucp_conn_t *conn, bool is_put,
+                                 const ucp_wire_key_t *key)
+{
+    const uct_transport_t *transport = conn->lane->iface->transport;
+    uct_rma_t rma = {request->data.buffer, request->data.length, {key->address, key->key}};
+
+    ucp_conn_mark_dirty(conn);
+    if (rma.length > ucs_min(conn->lane->max_rma, UCP_MIN_STRIPE) || conn->failover != NULL ||
+        !ucp_fence_allows(conn, NULL, conn->worker->fence_epoch, false) ||
+        !ucs_list_is_empty(&conn->pending)) {
+        return false;
+    }
+    ucp_request_bind(request, conn);
+    rma.local = ucp_zcopy_local(request->rma.memh, &request->data, conn->lane, is_put);
+    if (ucp_request_posted(request, (is_put ? transport->put : transport->get)(
+                                        conn->lane, &rma, ucp_request_post(request))) != UCS_OK) {
+        return false;
+    }
+    request->flags |= UCP_REQUEST_REPEATABLE;
+    request->era = conn->rails.era;
+    ucs_list_add_tail(&conn->order.issued, &request->order);
+    ucp_conn_note_overtakable(conn);
+    conn->counts[UCP_COUNT_RMA_ZCOPY]++;
+    ucp_worker_rouse(conn->worker);
+    ucp_request_drain(request, is_put ? UCP_STATE_PUTTING : UCP_STATE_GETTING, ucp_rma_on_zcopied);
+    return true;
+}
+
+/* For plain bytes on an open connection. */
+UCS_INLINE bool ucp_rma_try_start(ucp_request_t *request, ucp_conn_t *conn, const ucp_rkey_t *rkey,
+                                  ucp_rma_kind_t kind, ucp_wire_target_t target)
+{
+    ucp_wire_get_t get = {target, 0, request->data.length};
+    ucp_wire_key_t key = {0};
+    bool has_key       = ucp_rma_find_key(rkey, conn->lane, target.address, get.length, &key);
+
+    if (ucp_rma_protocol(conn, kind, get.length, UCP_LAYOUT_FLAT, has_key) ==
+        UCP_PROTOCOL_MESSAGES) {
+        return kind == UCP_RMA_GET &&
+               ucp_rma_try_ask(request, conn, UCP_MSG_GET, &get, sizeof(get));
+    }
+    request->rma.wire.target = target;
+    request->rma.kind        = kind;
+    return ucp_rma_try_post(request, conn, kind == UCP_RMA_PUT, &key);
+}
+
 static UCS_NOINLINE ucs_status_ptr_t ucp_rma_transfer(
     ucp_ep_t *ep, const void *buffer, size_t count, uint64_t address, const ucp_rkey_t *rkey,
     const ucp_request_param_t *param, ucp_request_style_t style, ucp_rma_kind_t kind)
@@ -407,8 +454,12 @@ static UCS_NOINLINE ucs_status_ptr_t ucp_rma_transfer(
     }
     UCP_GPU_RESOLVE(ep->worker, buffer, count, param);
     ucp_rkey_renew_watch(rkey, ep->worker);
-    if (kind == UCP_RMA_PUT && ucp_param_allows_shortcut(param, count, &length) &&
-        ucp_rma_is_plain(ep, rkey, UCP_MEM_MAP_PROT_REMOTE_WRITE, address, length) &&
+    bool is_plain = ucp_param_is_bytes(param, count, &length) &&
+                    ucp_rma_is_plain(ep, rkey,
+                                     kind == UCP_RMA_PUT ? UCP_MEM_MAP_PROT_REMOTE_WRITE
+                                                         : UCP_MEM_MAP_PROT_REMOTE_READ,
+                                     address, length);
+    if (is_plain && kind == UCP_RMA_PUT && !(param->op_attr_mask & UCP_OP_ATTR_FLAG_NO_IMM_CMPL) &&
         ucp_rma_try_put(ep, buffer, length, &wire.target, rkey)) {
         return ucp_param_result(param, UCS_OK);
     }
@@ -417,17 +468,11 @@ static UCS_NOINLINE ucs_status_ptr_t ucp_rma_transfer(
     if (UCS_PTR_IS_ERR(request)) {
         return request;
     }
-    ucp_wire_get_t get = {wire.target, 0, request->data.length};
-    if (kind == UCP_RMA_GET && request->data.kind == UCP_DATA_CONTIG &&
-        !(param->op_attr_mask & UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) &&
-        ucp_rma_is_plain(ep, rkey, UCP_MEM_MAP_PROT_REMOTE_READ, address, get.length) &&
-        ucp_rma_protocol(ep->conn, kind, get.length, UCP_LAYOUT_FLAT,
-                         ucp_rma_find_key(rkey, ep->conn->lane, address, get.length,
-                                          &(ucp_wire_key_t){0})) == UCP_PROTOCOL_MESSAGES &&
-        ucp_rma_try_ask(request, ep->conn, UCP_MSG_GET, &get, sizeof(get))) {
-        return ucp_request_return(request, 0);
-    }
     request->rma.memh = param->op_attr_mask & UCP_OP_ATTR_FIELD_MEMH ? param->memh : NULL;
+    if (is_plain && !(param->op_attr_mask & UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) &&
+        ucp_rma_try_start(request, ep->conn, rkey, kind, wire.target)) {
+        return ucp_request_return(request, param->op_attr_mask);
+    }
     return ucp_rma_start(request, ep, rkey, kind, &wire, param->op_attr_mask);
 }
 
