@@ -374,7 +374,8 @@ static void ucp_rndv_handle_data(uct_lane_t *lane, const void *data, size_t leng
     }
     length -= sizeof(*header);
     if (ucp_data_is_flat(&request->data)) {
-        ucs_land(&request->worker->uct.landing, request->data.buffer + header->offset, header + 1, length);
+        ucs_land(&request->worker->uct.landing, request->data.buffer + header->offset, header + 1,
+                 length);
         request->data.offset += length;
     } else {
         ucp_data_unpack(&request->data, header + 1, length);

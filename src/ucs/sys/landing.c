@@ -30,8 +30,9 @@ static void ucs_copy_past_cache(char *dest, const char *source, size_t length)
 
 void ucs_land_long(ucs_landing_t *landing, void *dest, const void *source, size_t length)
 {
-    uint32_t *seen = &landing->seen[((uintptr_t)dest + length / 2) / UCS_LANDING_GRAIN % UCS_LANDING_PLACES];
-    bool is_cold   = landing->landed - *seen > UCS_LANDING_COLD_KIB;
+    uint32_t *seen =
+        &landing->seen[((uintptr_t)dest + length / 2) / UCS_LANDING_GRAIN % UCS_LANDING_PLACES];
+    bool is_cold = landing->landed - *seen > UCS_LANDING_COLD_KIB;
 
     *seen = landing->landed += (uint32_t)(length / UCS_KIB);
     if (is_cold) {

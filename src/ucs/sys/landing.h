@@ -1,7 +1,7 @@
 /* Long copies into a caller's buffer. An ordinary store first reads its line from memory, which
  * costs more than the copy itself where the buffer is in no cache. One that bypasses the cache does
- * not, but makes the caller's next read a miss. So each worker remembers where its copies have lately
- * landed, and bypasses the cache only elsewhere. */
+ * not, but makes the caller's next read a miss. So each worker remembers where its copies have
+ * lately landed, and bypasses the cache only elsewhere. */
 #ifndef UCS_SYS_LANDING_H_
 #define UCS_SYS_LANDING_H_
 
@@ -14,7 +14,7 @@ BEGIN_C_DECLS
 
 /* All zero is a fresh one. */
 typedef struct {
-    uint32_t landed; /* KiB, in all */
+    uint32_t landed;                   /* KiB, in all */
     uint32_t seen[UCS_LANDING_PLACES]; /* `landed` at the last copy to an address of that class */
 } ucs_landing_t;
 

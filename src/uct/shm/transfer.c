@@ -208,7 +208,8 @@ void uct_shm_answer_handle(uct_shm_lane_t *lane, const char *body, size_t length
         uct_shm_lane_reject(lane);
         return;
     }
-    ucs_land(&iface->super.worker->landing, (char *)get->rma.buffer + get->done, body + sizeof(answer), length);
+    ucs_land(&iface->super.worker->landing, (char *)get->rma.buffer + get->done,
+             body + sizeof(answer), length);
     uct_shm_queue_credit(queue);
     uct_shm_transfers_offer(lane); /* at once, so that the peer is never out of work */
 }

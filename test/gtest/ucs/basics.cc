@@ -7,12 +7,14 @@
 #include <ucs/host/sys.h>
 #include <ucs/net/socket.h>
 #include <ucs/sys/copy.h>
+#include <ucs/sys/landing.h>
 #include <ucs/sys/lock.h>
 
 #include <arpa/inet.h>
 
 #include <algorithm>
 #include <map>
+#include <memory>
 #include <set>
 #include <thread>
 
@@ -194,6 +196,24 @@ TEST(Copy, WritesExactlyItsLength)
         ucs_copy(&dest[1], source.data(), length);
         ASSERT_TRUE(same(source, &dest[1]));
         ASSERT_EQ(0, dest.front() + dest.back());
+    }
+}
+
+// Every other round counts 64 MiB as landed elsewhere, which makes the buffer cold.
+TEST(Landing, WritesExactlyItsLengthAtAnyAlignment)
+{
+    auto landing = std::make_unique<ucs_landing_t>();
+    Random random(1);
+
+    for (unsigned round = 0; round < 400; round++) {
+        size_t length = UCS_LANDING_MIN - 64 + random.below(256), start = 1 + random.below(64);
+        Bytes source = pattern(length, round);
+        Bytes dest(start + length + 64);
+        landing->landed += round % 2 * 64 * 1024;
+        ucs_land(landing.get(), &dest[start], source.data(), length);
+        ASSERT_TRUE(same(source, &dest[start]));
+        std::fill_n(&dest[start], length, 0);
+        ASSERT_TRUE(dest == Bytes(dest.size())) << "it wrote outside the buffer";
     }
 }
 
