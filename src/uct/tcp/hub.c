@@ -179,7 +179,7 @@ static unsigned uct_tcp_progress(uct_poller_t *poller)
     if (!ucs_list_is_empty(&hub->waiting)) {
         count += uct_tcp_serve_waiting(hub);
     }
-    if (!ucs_list_is_empty(&hub->owing_acks)) {
+    if (!ucs_list_is_empty(&hub->owing_acks) && ucs_time_now() >= hub->acks_due) {
         uct_tcp_send_acks(hub);
     }
     if (uct_tcp_may_skip_epoll(hub)) {

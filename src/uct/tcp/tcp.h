@@ -227,6 +227,7 @@ struct uct_tcp_hub {
     unsigned idle_polls;
     ucs_list_t waiting; /* lanes that need a look in the next progress call */
     ucs_list_t owing_acks;
+    ucs_time_t acks_due;
     ucs_list_t flushing;
     ucs_list_t lanes;
     ucs_list_t strangers;
