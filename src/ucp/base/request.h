@@ -157,9 +157,11 @@ struct ucp_request {
     };
 };
 
+#define UCP_SMALL_FIELD(name) \
+    (offsetof(ucp_request_t, name) - offsetof(ucp_request_t, small_fields))
+
 _Static_assert(sizeof(ucp_request_t) % 16 == 0, "the caller's part must be aligned");
-_Static_assert(offsetof(ucp_request_t, status) < offsetof(ucp_request_t, small_fields) + 8,
-               "one store must set them all");
+_Static_assert(UCP_SMALL_FIELD(status) < sizeof(uint64_t), "one store must set them all");
 
 UCS_INLINE ucp_request_t *ucp_request_of(void *handle)
 {
@@ -171,13 +173,17 @@ void ucp_request_pool_init(ucp_worker_t *worker);
 UCS_INLINE void ucp_request_set_small_fields(ucp_request_t *request, ucp_request_style_t style,
                                              uint8_t flags, ucp_request_state_t state)
 {
-    const ucp_request_t fresh = {.flags  = flags,
-                                 .style  = style,
-                                 .state  = state,
-                                 .queue  = UCP_QUEUE_RECENT,
-                                 .status = UCS_INPROGRESS};
+    /* Not a whole request, all of which gcc would clear. */
+    const union {
+        uint8_t bytes[sizeof(uint64_t)];
+        uint64_t word;
+    } fresh = {{[UCP_SMALL_FIELD(flags)]  = flags,
+                [UCP_SMALL_FIELD(style)]  = style,
+                [UCP_SMALL_FIELD(state)]  = state,
+                [UCP_SMALL_FIELD(queue)]  = UCP_QUEUE_RECENT,
+                [UCP_SMALL_FIELD(status)] = UCS_INPROGRESS}};
 
-    request->small_fields = fresh.small_fields;
+    request->small_fields = fresh.word;
 }
 
 /* NULL without memory. The data is yet to be set. */

@@ -11,7 +11,8 @@ typedef struct {
     uct_completion_t posts;   /* that lanes have yet to complete */
     uct_completion_t *caller; /* NULL once it is complete */
     const char *payload;      /* the caller's, or else in `bytes` */
-    size_t length;
+    ucs_mpool_t *pool;        /* NULL if it is from malloc */
+    uint32_t length;
     uint8_t id;
     uint8_t header_length;
     bool is_taken; /* by a lane, whole */
@@ -29,6 +30,15 @@ static bool ucp_kept_is_copy(const ucp_kept_t *kept)
     return kept->payload == kept->bytes + kept->header_length;
 }
 
+static void ucp_kept_free(ucp_kept_t *kept)
+{
+    if (kept->pool != NULL) {
+        ucs_mpool_put(kept->pool, kept);
+    } else {
+        free(kept);
+    }
+}
+
 /* A copy is done, for its caller, as it would be with no failover: once a lane is done with it. */
 static void ucp_kept_review(ucp_kept_t *kept)
 {
@@ -39,7 +49,7 @@ static void ucp_kept_review(ucp_kept_t *kept)
     }
     if (kept->is_acked) {
         ucs_list_del(&kept->link);
-        free(kept);
+        ucp_kept_free(kept);
     } else if (ucp_kept_is_copy(kept) && kept->is_taken) {
         kept->caller = NULL;
     } else {
@@ -56,14 +66,19 @@ static void ucp_kept_on_posted(uct_completion_t *comp)
 }
 
 /* `copied`: how many bytes of payload it has room for. */
-static ucp_kept_t *ucp_kept_create(uint8_t id, size_t header_length, size_t copied)
+UCS_INLINE ucp_kept_t *ucp_kept_create(ucp_failover_t *failover, uint8_t id, size_t header_length,
+                                       size_t copied)
 {
-    ucp_kept_t *kept = malloc(sizeof(*kept) + header_length + copied);
+    size_t size = sizeof(ucp_kept_t) + header_length + copied;
+    ucs_mpool_t *pool =
+        size <= sizeof(ucp_desc_t) + UCP_DESC_SHORT ? failover->conn->worker->desc_pools : NULL;
+    ucp_kept_t *kept = pool != NULL ? ucs_mpool_get(pool) : malloc(size);
 
     if (kept != NULL) {
         *kept = (ucp_kept_t){.posts         = {ucp_kept_on_posted, 0, UCS_OK},
                              .payload       = kept->bytes + header_length,
-                             .length        = copied,
+                             .pool          = pool,
+                             .length        = (uint32_t)copied,
                              .id            = id,
                              .header_length = (uint8_t)header_length};
     }
@@ -94,7 +109,7 @@ static ucs_status_t ucp_kept_post(ucp_kept_t *kept, uct_lane_t *lane, const uct_
     return status == UCS_INPROGRESS ? UCS_OK : status;
 }
 
-static ucs_status_t ucp_outbox_post_next(ucp_outbox_t *out, uct_lane_t *lane, uint8_t flags)
+UCS_INLINE ucs_status_t ucp_outbox_post_next(ucp_outbox_t *out, uct_lane_t *lane, uint8_t flags)
 {
     ucp_kept_t *kept      = ucs_container_of(out->next, ucp_kept_t, link);
     size_t length         = kept->header_length + kept->length;
@@ -128,7 +143,7 @@ static ucs_status_t ucp_outbox_post_next(ucp_outbox_t *out, uct_lane_t *lane, ui
 }
 
 /* An error needs no answer: the lane will fail, and what is kept goes again. */
-static bool ucp_outbox_push_next(ucp_outbox_t *out, uct_lane_t *lane, uint8_t flags)
+UCS_INLINE bool ucp_outbox_push_next(ucp_outbox_t *out, uct_lane_t *lane, uint8_t flags)
 {
     if (ucp_outbox_post_next(out, lane, flags) != UCS_OK) {
         return false;
@@ -226,8 +241,8 @@ static ucs_status_t ucp_outbox_send(uct_lane_t *lane, const uct_message_t *messa
     }
     bool is_lent = (message->flags & UCP_SEND_MAY_WAIT) && message->pack == NULL &&
                    message->length >= UCP_FAILOVER_LONG_MESSAGE;
-    ucp_kept_t *kept =
-        ucp_kept_create(message->id, message->header_length, is_lent ? 0 : message->length);
+    ucp_kept_t *kept = ucp_kept_create(failover, message->id, message->header_length,
+                                       is_lent ? 0 : message->length);
     if (kept == NULL) {
         return UCS_ERR_NO_MEMORY;
     }
@@ -243,7 +258,7 @@ static ucs_status_t ucp_outbox_send(uct_lane_t *lane, const uct_message_t *messa
         counted.id |= UCP_MSG_COUNTED;
         kept->is_taken = lane->iface->transport->send(lane, &counted, NULL) == UCS_OK;
         if (!kept->is_taken) {
-            free(kept);
+            ucp_kept_free(kept);
             return UCS_ERR_NO_RESOURCE;
         }
     }
@@ -260,12 +275,13 @@ static bool ucp_outbox_inject(uct_lane_t *lane, uint8_t id, uint64_t header, con
                               size_t length)
 {
     ucp_failover_t *failover = ucp_lane_failover(lane);
-    ucp_kept_t *kept =
-        ucp_outbox_has_room(failover) ? ucp_kept_create(id, sizeof(header), length) : NULL;
+    ucp_kept_t *kept         = ucp_outbox_has_room(failover)
+                                   ? ucp_kept_create(failover, id, sizeof(header), length)
+                                   : NULL;
 
     if (kept == NULL ||
         !lane->iface->transport->inject(lane, id | UCP_MSG_COUNTED, header, payload, length)) {
-        free(kept);
+        ucp_kept_free(kept);
         return false;
     }
     memcpy(kept->bytes, &header, sizeof(header));
@@ -301,7 +317,7 @@ ucs_status_t ucp_outbox_add_address(ucp_failover_t *failover)
     if (status != UCS_OK) {
         return status;
     }
-    ucp_kept_t *kept = ucp_kept_create(UCP_MSG_FAILOVER, 0, length);
+    ucp_kept_t *kept = ucp_kept_create(failover, UCP_MSG_FAILOVER, 0, length);
     if (kept != NULL) {
         memcpy(kept->bytes, address, length);
         ucp_outbox_keep(&failover->out, kept);
@@ -331,6 +347,6 @@ void ucp_outbox_cleanup(ucp_outbox_t *out)
 {
     ucs_list_splice_tail(&out->kept, &out->released);
     ucs_list_for_each(ucp_kept_t, kept, &out->kept, link) {
-        free(kept);
+        ucp_kept_free(kept);
     }
 }
