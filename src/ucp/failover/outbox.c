@@ -32,7 +32,7 @@ static bool ucp_kept_is_copy(const ucp_kept_t *kept)
 
 static void ucp_kept_free(ucp_kept_t *kept)
 {
-    if (kept->pool != NULL) {
+    if (kept != NULL && kept->pool != NULL) {
         ucs_mpool_put(kept->pool, kept);
     } else {
         free(kept);
