@@ -13,6 +13,8 @@
 #define UCT_TCP_HOT_STREAK  4  /* arrivals in a row that make a lane hot */
 #define UCT_TCP_EPOLL_EVERY 32 /* calls, beside a hot lane */
 #define UCT_TCP_IDLE_POLLS  4096
+#define UCT_TCP_ACK_SPACING \
+    (15 * UCS_USEC)                        /* each draws a packet, which should be worth its cost */
 #define UCT_TCP_LONG_REST   (64 * UCS_KIB) /* more than one packet brings */
 #define UCT_TCP_FIRST_TICK  (10 * UCS_USEC)
 #define UCT_TCP_LANES_TICK  (50 * UCS_USEC) /* the most that a quiet peer's message is delayed */
@@ -181,6 +183,7 @@ static unsigned uct_tcp_progress(uct_poller_t *poller)
     }
     if (!ucs_list_is_empty(&hub->owing_acks) && ucs_time_now() >= hub->acks_due) {
         uct_tcp_send_acks(hub);
+        hub->acks_due = ucs_time_now() + UCT_TCP_ACK_SPACING;
     }
     if (uct_tcp_may_skip_epoll(hub)) {
         count += uct_tcp_lane_read(hub, hub->hot);

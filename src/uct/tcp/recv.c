@@ -14,7 +14,6 @@
 #define UCT_TCP_LARGE_MEMORY 4   /* small frames after which large ones are no longer likely */
 #define UCT_TCP_READS        8   /* in one progress call */
 #define UCT_TCP_ACK_ONCE     2   /* an even value leaves later acknowledgments delayed */
-#define UCT_TCP_ACK_DELAY    (10 * UCS_USEC)
 
 static void uct_tcp_rx_refuse(uct_tcp_lane_t *lane, ucs_status_t status)
 {
@@ -119,17 +118,6 @@ static ssize_t uct_tcp_rx_read(uct_tcp_lane_t *lane, int fd, char *buffer, size_
     return lane->rx.left == 0 ? recv(fd, buffer, room, 0) : recvmsg(fd, &message, 0);
 }
 
-/* Each acknowledgment draws a packet, so a short delay lets the sender gather more frames in it. */
-static void uct_tcp_rx_owe_ack(uct_tcp_lane_t *lane)
-{
-    uct_tcp_hub_t *hub = lane->hub;
-
-    if (ucs_list_is_empty(&hub->owing_acks)) {
-        hub->acks_due = ucs_time_now() + UCT_TCP_ACK_DELAY;
-    }
-    ucs_list_add_tail(&hub->owing_acks, &lane->rx.ack_link);
-}
-
 bool uct_tcp_recv(uct_tcp_lane_t *lane)
 {
     char *buffer = lane->hub->rx_buffer;
@@ -169,7 +157,7 @@ bool uct_tcp_recv(uct_tcp_lane_t *lane)
             uct_tcp_rx_parse(lane, memcpy(fresh - kept, lane->rx.start, kept), kept + length);
         }
         if (lane->rx.acks_now && ucs_list_is_empty(&lane->rx.ack_link)) {
-            uct_tcp_rx_owe_ack(lane);
+            ucs_list_add_tail(&lane->hub->owing_acks, &lane->rx.ack_link);
         }
         /* Once a frame is whole, its receiver should hear of it before we read on. */
         if (lane->rx.left == 0 || rest > 0) {

@@ -212,6 +212,7 @@ TEST_F(Tcp, TheEndOfABurstComesWithinAFewCallsOfTheReceiver)
         for (int i = 0; i < 20; i++) {
             ASSERT_TRUE(send_numbered(end, count++));
         }
+        usleep(100); // acknowledgments are spaced
         for (int call = 0; call < 3; call++) {
             uct_worker_progress(&receiver.worker);
         }
