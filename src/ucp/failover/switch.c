@@ -47,6 +47,13 @@ void ucp_failover_retire(ucp_failover_t *failover, uct_lane_t *lane)
     ucp_conn_retire_lane(failover->conn, lane);
 }
 
+static void ucp_failover_drop_candidate(ucp_failover_t *failover)
+{
+    if (failover->candidate != NULL) {
+        ucp_failover_retire(failover, failover->candidate);
+    }
+}
+
 /* From before failover began. Nobody can tell whether they outlast their lane. */
 static bool ucp_conn_has_injected_puts(const ucp_conn_t *conn)
 {
@@ -79,8 +86,8 @@ static void ucp_failover_switch(ucp_failover_t *failover, uct_lane_t *lane, uint
     }
     ucp_link_report_working(conn, lane);
     ucp_report_resource(uct_lane_resource(lane));
-    if (failover->candidate != NULL && failover->candidate != lane) {
-        ucp_failover_retire(failover, failover->candidate);
+    if (failover->candidate != lane) {
+        ucp_failover_drop_candidate(failover);
     }
     failover->candidate = NULL;
     failover->epoch     = epoch;
@@ -137,9 +144,7 @@ static void ucp_failover_give_up(ucp_failover_t *failover, ucs_status_t status)
                 uct_lane_resource(conn->lane)->transport, uct_lane_resource(conn->lane)->device,
                 uct_lane_trouble(conn->lane, "it went silent"));
     }
-    if (failover->candidate != NULL) {
-        ucp_failover_retire(failover, failover->candidate);
-    }
+    ucp_failover_drop_candidate(failover);
     (failover->in.lane != NULL ? ucp_conn_fail : ucp_conn_abort)(conn, status);
 }
 
@@ -261,10 +266,14 @@ void ucp_failover_on_failed(uct_lane_t *lane, ucs_status_t status)
     ucp_conn_t *conn         = lane->owner;
     ucp_failover_t *failover = conn->failover;
 
-    if (failover == NULL || conn->status != UCS_OK || ucp_lane_is_rail(lane) ||
-        (lane == conn->lane && status == UCS_ERR_UNREACHABLE && failover->epoch == 0 &&
-         !failover->out.is_resumed && conn->state == UCP_CONN_CONNECTING &&
-         conn->ep->address != NULL)) {
+    if (failover == NULL || conn->status != UCS_OK || ucp_lane_is_rail(lane)) {
+        ucp_lane_on_failed(lane, status);
+    } else if (lane == conn->lane && status == UCS_ERR_UNREACHABLE && failover->epoch == 0 &&
+               !failover->out.is_resumed && conn->state == UCP_CONN_CONNECTING &&
+               conn->ep->address != NULL) {
+        /* The connection is still choosing its first lane, and must not take ours for one. */
+        ucp_failover_drop_candidate(failover);
+        failover->rank = 0;
         ucp_lane_on_failed(lane, status);
     } else if (lane == conn->lane) {
         ucp_failover_lose_main(failover, status);
