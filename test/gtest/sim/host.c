@@ -90,7 +90,8 @@ void __wrap_ucs_log_write(ucs_log_level_t level, const char *file, int line, con
     for (unsigned i = 0; i < MAX_NODES * MAX_NODES; i++) {
         is_excused |= world.is_disturbed[i / MAX_NODES][i % MAX_NODES];
     }
-    is_excused |= world.has_cuts && strstr(format, "link") != NULL && level == UCS_LOG_LEVEL_WARN;
+    is_excused |= world.has_cuts && level == UCS_LOG_LEVEL_WARN &&
+                  (strstr(format, "link") != NULL || strstr(format, "is waited for") != NULL);
     is_excused &= strstr(format, "malformed") == NULL;
     if (world.is_verbose || !is_excused) {
         va_list arguments;

@@ -344,6 +344,13 @@ static void sim_step_closed(sim_lane_t *lane)
     sim_lane_free(lane);
 }
 
+/* A run's clock starts near 0, so past the outage's length any silence has lasted that long. */
+static bool sim_lane_waits_on(const sim_lane_t *lane)
+{
+    return lane->super.patience == 0 &&
+           (sim_settings.outage == 0 || lane->super.iface->worker->now < sim_settings.outage);
+}
+
 typedef void (*sim_step_t)(sim_lane_t *lane);
 
 /* One of the things that may happen to the lane next, or NULL. */
@@ -364,7 +371,7 @@ static sim_step_t sim_lane_next_step(const sim_lane_t *lane)
         return sim_lane_connect;
     }
     if (is_open && lane->failure == UCS_OK &&
-        (is_silent ? lane->super.patience != 0 : lane->end_to_hear != UCS_OK)) {
+        (is_silent ? !sim_lane_waits_on(lane) : lane->end_to_hear != UCS_OK)) {
         steps[count++] = sim_step_time_out;
     }
     /* It stays as late as it can: until its lane is about to be destroyed. */
