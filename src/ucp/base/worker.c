@@ -50,6 +50,14 @@ void ucp_worker_delist(ucp_worker_t *worker)
     ucp_workers_release();
 }
 
+size_t ucp_workers_count(void)
+{
+    ucp_workers_hold();
+    size_t count = ucs_list_length(&ucp_workers);
+    ucp_workers_release();
+    return count;
+}
+
 void ucp_workers_visit(void (*visit)(ucp_worker_t *worker, void *arg), void *arg)
 {
     ucp_workers_hold();

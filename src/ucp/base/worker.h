@@ -121,6 +121,7 @@ UCS_INLINE bool ucp_worker_is_in_callback(const ucp_worker_t *worker)
 /* The process's list of workers. None comes or goes during a visit. */
 void ucp_worker_enlist(ucp_worker_t *worker);
 void ucp_worker_delist(ucp_worker_t *worker);
+size_t ucp_workers_count(void);
 void ucp_workers_visit(void (*visit)(ucp_worker_t *worker, void *arg), void *arg);
 
 /* Whether a call may touch its buffer and the worker with no more ado. */

@@ -14,8 +14,8 @@ void ucp_chores_start(ucp_worker_t *worker);
 /* info.c: tells of each new path. */
 extern const ucp_feature_t ucp_info_feature;
 
-/* parting.c, for a worker that has left the process's list. */
-void ucp_worker_outlast_links(ucp_worker_t *worker);
+/* parting.c, for a worker that is ending. `has_company`: the process has others. */
+void ucp_worker_outlast_links(ucp_worker_t *worker, bool has_company);
 void ucp_worker_close_ifaces(ucp_worker_t *worker);
 
 /* waits.c */

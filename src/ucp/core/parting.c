@@ -40,23 +40,15 @@ static bool ucp_worker_may_have_to_replay(ucp_worker_t *worker)
     return may;
 }
 
-static void ucp_worker_count(ucp_worker_t *worker, void *count)
-{
-    ++*(unsigned *)count;
-}
-
 /* A transport would wait for its own link, while the peer has left that for another. A peer with
  * full buffers may be waiting for another worker of this thread, so then the wait has a limit. */
-void ucp_worker_outlast_links(ucp_worker_t *worker)
+void ucp_worker_outlast_links(ucp_worker_t *worker, bool has_company)
 {
-    unsigned others = 0;
-
     if (worker->is_inert || !ucp_worker_may_have_to_replay(worker)) {
         return;
     }
-    ucp_workers_visit(ucp_worker_count, &others);
     ucp_worker_mute(worker);
-    for (ucs_time_t end = others > 0 ? ucs_time_now() + UCP_PARTING_TIME : UCS_TIME_NEVER;
+    for (ucs_time_t end = has_company ? ucs_time_now() + UCP_PARTING_TIME : UCS_TIME_NEVER;
          ucp_worker_may_have_to_replay(worker) && ucs_time_now() < end;) {
         if (ucp_worker_progress(worker) == 0) {
             usleep(UCP_PARTING_NAP_USEC);
@@ -116,13 +108,14 @@ static void ucp_conn_forget_lanes(ucp_conn_t *conn)
     conn->order.has_lost_work = true;
 }
 
-static void ucp_worker_part_at_exit(ucp_worker_t *worker, void *unused)
+static void ucp_worker_part_at_exit(ucp_worker_t *worker, void *has_company)
 {
     if (worker->is_inert || !ucp_worker_seize(worker)) {
         return;
     }
     if (!worker->uct.in_progress && ucp_worker_has_unflushed_sends(worker)) {
         ucp_report_visits(worker, NULL);
+        ucp_worker_outlast_links(worker, *(bool *)has_company);
         worker->is_inert = worker->uct.in_progress = true; /* so peers hear of no orderly end */
         ucp_worker_close_ifaces(worker);
         ucp_worker_visit_conns(worker, ucp_conn_forget_lanes);
@@ -133,5 +126,7 @@ static void ucp_worker_part_at_exit(ucp_worker_t *worker, void *unused)
 /* It runs before the transports' destructors, which have a priority. */
 __attribute__((destructor)) static void ucp_workers_part_at_exit(void)
 {
-    ucp_workers_visit(ucp_worker_part_at_exit, NULL);
+    bool has_company = ucp_workers_count() > 1;
+
+    ucp_workers_visit(ucp_worker_part_at_exit, &has_company);
 }

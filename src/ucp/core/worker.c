@@ -157,7 +157,7 @@ void ucp_worker_destroy(ucp_worker_h worker)
     ucp_worker_delist(worker);
     ucp_report_visits(worker, NULL);
     ucp_dump_last_words(worker);
-    ucp_worker_outlast_links(worker);
+    ucp_worker_outlast_links(worker, ucp_workers_count() > 0);
     ucp_waits_withdraw(worker);
     ucp_worker_close_ifaces(worker);
     /* Only now has every peer lost its access to the buffers. */

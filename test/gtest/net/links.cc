@@ -90,9 +90,9 @@ public:
     }
 
     std::string ips[2][2];
+    int near, far = -1;
 
 private:
-    int near, far = -1;
     std::list<Station> stations;
 };
 
@@ -252,6 +252,37 @@ TEST_F(Tcp, EachRailKeepsToItsOwnDeviceAndLosingOneCostsOnlyBandwidth)
             }
         });
     }
+}
+
+TEST_F(Tcp, AProcessThatOnlyExitsMovesItsLastMessageToAnotherLink)
+{
+    in_own_network([] {
+        Hosts hosts;
+        CapturedOutput log; // of the loss
+        NodeOptions options = NodeOptions().set("TLS", "tcp").set("LANEWAY_FAILOVER", "y");
+        Bytes sent          = pattern(10000), received(sent.size());
+        Child source([&](const Channel &parent) {
+            static Node *volatile near; // so that it is no leak
+            near         = new Node(options.set("NET_DEVICES", "near*"));
+            Endpoint &ep = near->connect(parent.receive());
+            ASSERT_OK(tag_send(ep, sent, 1).wait());
+            parent.await();
+            ASSERT_OK(tag_send(ep, sent, 2).wait());
+            exit(0);
+        });
+        REQUIRE(setns(hosts.far, CLONE_NEWNET) == 0);
+        Node far(options.set("NET_DEVICES", "far*"));
+        source.send(far.address());
+        ASSERT_OK(tag_recv(far, received, 1).wait());
+        run_for(0.05);
+        hosts.on(false, [&] { hosts.cut(false, bytes_sent("near1") > bytes_sent("near0")); });
+        REQUIRE(setns(hosts.far, CLONE_NEWNET) == 0);
+        source.notify();
+        ASSERT_OK(tag_recv(far, received, 2).wait());
+        EXPECT_TRUE(same(sent, received));
+        EXPECT_EQ(0, source.wait());
+        EXPECT_TRUE(contains(log.text(), "takes over"));
+    });
 }
 
 TEST_F(Tcp, AHostWithHundredsOfDevicesUsesThoseThatLeadSomewhere)
