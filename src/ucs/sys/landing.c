@@ -9,7 +9,7 @@
 /* After so much has landed elsewhere, a buffer has left one process's share of any cache. */
 #define UCS_LANDING_COLD_KIB (8 * 1024)
 
-static void ucs_copy_past_cache(char *dest, const char *source, size_t length)
+void ucs_copy_past_cache(char *dest, const char *source, size_t length)
 {
 #ifdef __x86_64__
     size_t done = -(uintptr_t)dest % 64;

@@ -18,6 +18,9 @@ typedef struct {
     uint32_t seen[UCS_LANDING_PLACES]; /* `landed` at the last copy to an address of that class */
 } ucs_landing_t;
 
+/* Of at least a line. Other cores see its stores before any later one. */
+void ucs_copy_past_cache(char *dest, const char *source, size_t length);
+
 void ucs_land_long(ucs_landing_t *landing, void *dest, const void *source, size_t length);
 
 UCS_INLINE void ucs_land(ucs_landing_t *landing, void *dest, const void *source, size_t length)

@@ -1,6 +1,6 @@
 #include "cell.h"
 
-#include <ucs/sys/copy.h>
+#include <ucs/sys/landing.h>
 
 #include <sys/mman.h>
 
@@ -114,6 +114,20 @@ static uct_shm_inbox_t *uct_shm_cell_home(const uct_shm_lane_t *lane, bool is_ou
     return is_ours ? uct_shm_lane_iface(lane)->inbox : lane->peer;
 }
 
+/* Between cores that share no cache, a stream is twice as fast by way of memory. Between others it
+ * is half as fast, but still ahead of the kernel's copy. */
+static size_t uct_shm_cell_write(const uct_shm_lane_t *lane, const uct_message_t *message,
+                                 char *place)
+{
+    if (lane->tx.streak <= UCT_SHM_STREAM || message->length < UCS_LANDING_MIN ||
+        message->pack != NULL) {
+        return uct_message_write(message, place);
+    }
+    ucs_copy_short(place, message->header, message->header_length);
+    ucs_copy_past_cache(place + message->header_length, message->payload, message->length);
+    return message->header_length + message->length;
+}
+
 bool uct_shm_cell_fill(uct_shm_lane_t *lane, const uct_message_t *message, bool may_use_reserve,
                        uct_shm_cell_record_t *record)
 {
@@ -138,7 +152,7 @@ bool uct_shm_cell_fill(uct_shm_lane_t *lane, const uct_message_t *message, bool 
         unsigned lap = lane->tx.streak / (UCT_SHM_KEPT_CELLS * UCT_SHM_COMMON_BANKS);
         record->start += lap % (UCT_SHM_CELL_SIZE / size) * size;
     }
-    record->length = (uint16_t)uct_message_write(message, place + record->start);
+    record->length = (uint16_t)uct_shm_cell_write(lane, message, place + record->start);
     return true;
 }
 
