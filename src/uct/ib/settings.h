@@ -60,8 +60,7 @@ BEGIN_C_DECLS
       "else the one that TCP prefers.") \
     X(time, ud_timeout, "UD_VERBS_TIMEOUT UD_MLX5_TIMEOUT UD_TIMEOUT", "30s", \
       "Silence after which a UD peer counts as dead, where either end handles peer failure. " \
-      "Other peers have 15 minutes. A worker that ends waits this long for a silent RDMA peer to " \
-      "take its last sends.") \
+      "Other peers have 15 minutes. A worker that ends waits as long for its last sends.") \
     X(uint, srd_max_devices, "SRD_MAX_DEVICES", "auto", \
       "Most EFA devices that a process opens. auto is all for a process that is alone, and else " \
       "its share of them: at least two, while the devices have the queue pairs.") \
