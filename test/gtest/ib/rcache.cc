@@ -38,7 +38,12 @@ protected:
                   4,
                   SIZE_MAX,
                   true};
-        memory = map(nullptr);
+        // Aligned, or it might straddle two of the pieces in which held memory is registered.
+        void *room  = mmap(nullptr, 2 * SIZE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        size_t skip = -reinterpret_cast<uintptr_t>(room) % SIZE;
+        memory      = map(static_cast<char *>(room) + skip);
+        munmap(room, skip);
+        munmap(memory + SIZE, SIZE - skip);
     }
 
     void TearDown() override
