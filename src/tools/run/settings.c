@@ -25,9 +25,8 @@ typedef struct {
 static const setting_t settings[] = {
     {MCA_PREFIX "pml", "ucx", {NULL}},
     {MCA_PREFIX "spml", "ucx", {NULL}},
-    /* Open MPI 4 can make a shared window only with sm, whose priority is 100. */
+    /* sm keeps the windows that MPI allocates on one host: their locks then need no progress. */
     {MCA_PREFIX "osc", "ucx,sm", {NULL}},
-    {MCA_PREFIX "osc_ucx_priority", "101", {MCA_PREFIX "osc"}},
     /* Otherwise Open MPI declines UCX on anything but a Mellanox device. */
     {MCA_PREFIX "opal_common_ucx_tls",
      "any",
