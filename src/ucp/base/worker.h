@@ -43,6 +43,7 @@ typedef struct ucp_worker {
     bool is_stepped_out;  /* a progress call is copying, and has let go of the lock */
     bool is_inert;        /* a forked child's copy, or past exit: it must not touch the lanes */
     bool is_ending;       /* no callback runs, and nothing that is queued starts */
+    uint8_t old_flushes;  /* counts */
     ucs_status_t loss;    /* of work that no flush of the worker has reported */
     ucs_gpu_watch_t gate; /* stirred if a call must lock, or look for device memory */
     ucs_gpu_watch_t gpu_watch;

@@ -1,5 +1,7 @@
 #include "flush.h"
 
+#define UCP_OLD_FLUSHES_PER_WAIT 16
+
 static void ucp_rounds_end(ucp_conn_t *conn, ucp_rounds_t *rounds, ucs_status_t status)
 {
     if (status == UCS_ERR_INVALID_ADDR && rounds == &conn->order.puts) {
@@ -204,13 +206,26 @@ static void ucp_flush_add_marker(ucp_conn_t *conn, ucp_request_t *marker, bool i
     ucp_conn_need_attention(conn);
 }
 
+/* Open MPI's windows flush by the old calls, and make progress only to wait for a request. Without
+ * one now and then, a rank that polls its window would never serve the peer that it waits for. */
+static uint32_t ucp_flush_flags(ucp_worker_t *worker, const ucp_request_param_t *param,
+                                ucp_request_style_t style)
+{
+    bool should_wait = style == UCP_STYLE_SEND_NB && !worker->is_inert &&
+                       !ucp_worker_is_in_callback(worker) &&
+                       ++worker->old_flushes % UCP_OLD_FLUSHES_PER_WAIT == 0;
+
+    return param->op_attr_mask | (should_wait ? UCP_OP_ATTR_FLAG_NO_IMM_CMPL : 0);
+}
+
 static UCS_NOINLINE ucs_status_ptr_t ucp_ep_flush_slow(ucp_ep_t *ep,
                                                        const ucp_request_param_t *param,
                                                        ucp_request_style_t style)
 {
     UCP_WORKER_GUARD(ep->worker);
     ucp_conn_t *conn = ep->conn;
-    if (conn->order.is_dirty && !(param->op_attr_mask & UCP_OP_ATTR_FLAG_NO_IMM_CMPL) &&
+    uint32_t flags   = ucp_flush_flags(ep->worker, param, style);
+    if (conn->order.is_dirty && !(flags & UCP_OP_ATTR_FLAG_NO_IMM_CMPL) &&
         ucp_conn_try_clean(conn)) {
         return ucp_param_result(param, UCS_OK);
     }
@@ -227,7 +242,7 @@ static UCS_NOINLINE ucs_status_ptr_t ucp_ep_flush_slow(ucp_ep_t *ep,
         ucp_request_complete(request, ucp_flush_result(conn, false));
         ucp_conn_try_clean(conn);
     }
-    return ucp_request_return(request, param->op_attr_mask);
+    return ucp_request_return(request, flags);
 }
 
 ucs_status_ptr_t ucp_ep_flush_nbx(ucp_ep_h ep, const ucp_request_param_t *param)
@@ -288,7 +303,7 @@ static UCS_NOINLINE ucs_status_ptr_t ucp_worker_flush_slow(ucp_worker_t *worker,
         request->result     = request->result == UCS_OK ? status : request->result;
     }
     ucp_request_on_child(NULL, UCS_OK, request);
-    return ucp_request_return(request, param->op_attr_mask);
+    return ucp_request_return(request, ucp_flush_flags(worker, param, style));
 }
 
 ucs_status_ptr_t ucp_worker_flush_nbx(ucp_worker_h worker, const ucp_request_param_t *param)

@@ -1,9 +1,10 @@
 /* What a program can see of its job must not change under laneway-run.
- * Usage: family shared|spawn; prints "family ok" once. */
+ * Usage: family shared|spawn|polled|unattended; prints "family ok" once. */
 #include <mpi.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #define REQUIRE(condition) \
     ((condition) ? (void)0 : (void)(puts("failed: " #condition), MPI_Abort(MPI_COMM_WORLD, 1)))
@@ -18,6 +19,36 @@ static void share_a_host(void)
     MPI_Comm_size(host, &here);
     REQUIRE(here == everyone);
     MPI_Comm_free(&host);
+}
+
+/* Rank 0 waits for a word of its window, as a lock does. It flushes meanwhile if the window is its
+ * own memory; one that MPI allocated on a single host needs not even that. */
+static void await_a_word(int rank, int is_allocated)
+{
+    static int own;
+    int *word = &own, one = 1;
+    MPI_Win window;
+
+    if (is_allocated) {
+        MPI_Win_allocate(sizeof(int), sizeof(int), MPI_INFO_NULL, MPI_COMM_WORLD, &word, &window);
+    } else {
+        MPI_Win_create(word, sizeof(int), sizeof(int), MPI_INFO_NULL, MPI_COMM_WORLD, &window);
+    }
+    *word = 0;
+    MPI_Win_lock_all(0, window);
+    MPI_Barrier(MPI_COMM_WORLD);
+    if (rank == 1) {
+        usleep(100000); /* the barrier must not be what serves it */
+        MPI_Accumulate(&one, 1, MPI_INT, 0, 0, 1, MPI_INT, MPI_REPLACE, window);
+    }
+    while (rank == 0 && *(volatile int *)word == 0) {
+        if (!is_allocated) {
+            MPI_Win_flush(0, window);
+        }
+        MPI_Win_sync(window);
+    }
+    MPI_Win_unlock_all(window);
+    MPI_Win_free(&window);
 }
 
 /* Each child answers with the length of its last argument. */
@@ -64,8 +95,10 @@ int main(int argc, char **argv)
     }
     if (strcmp(argv[1], "spawn") == 0) {
         spawn(argv[0], rank);
-    } else {
+    } else if (strcmp(argv[1], "shared") == 0) {
         share_a_host();
+    } else {
+        await_a_word(rank, strcmp(argv[1], "unattended") == 0);
     }
     if (rank == 0) {
         puts("family ok");

@@ -514,6 +514,22 @@ TEST_P(RemoteRma, AnOwnerThatSpinsOnItsOwnWordSeesAPeersAtomic)
     EXPECT_EQ(5u, seen);
 }
 
+// As under Open MPI's windows, whose flush calls progress only to wait for a request.
+TEST_P(RemoteRma, AnOwnerThatSpinsOnFlushesSeesAPeersAtomic)
+{
+    warm_up();
+    Window window(*this, 8, Memory::heap);
+    Endpoint &loop = receiver().connect(receiver().address());
+    for (uint64_t round : {1, 2}) {
+        ASSERT_OK(ucp_atomic_add64(ep(), 1, window.address(), window.key));
+        for (Deadline deadline; window.load<uint64_t>() != round; deadline.check()) {
+            ASSERT_OK(wait_request(round == 1
+                                       ? ucp_ep_flush_nb(loop, 0, nullptr)
+                                       : ucp_worker_flush_nb(receiver().worker, 0, nullptr)));
+        }
+    }
+}
+
 static thread_local ucp_worker_h served_on_yield;
 
 // Stands for a peer on the same core, which runs only when this thread gives the core up.
