@@ -11,7 +11,11 @@ laneway_run_CPPFLAGS = $(AM_CPPFLAGS) \
     -DLIBDIR_FROM_BINDIR="\"$$(realpath -ms --relative-to='$(bindir)' '$(libdir)')\""
 
 lib_LTLIBRARIES             += liblaneway-spawn.la
-liblaneway_spawn_la_SOURCES = src/tools/run/spawn.c
+liblaneway_spawn_la_SOURCES = \
+    src/tools/run/interpose.c \
+    src/tools/run/interpose.h \
+    src/tools/run/polls.c \
+    src/tools/run/spawn.c
 liblaneway_spawn_la_LDFLAGS = -module -shared -avoid-version -Wl,--as-needed
 
 dist_man_MANS        += src/tools/run/laneway-run.1

@@ -34,8 +34,8 @@ static const setting_t settings[] = {
     {MCA_PREFIX "opal_common_ucx_devices",
      "any",
      {MCA_PREFIX "pml_ucx_devices", MCA_PREFIX "osc_ucx_devices", MCA_PREFIX "spml_ucx_devices"}},
-    /* Open MPI's shmem_test and shmem_test_lock make no progress, so a PE that polls a static
-     * variable with them would never serve a put or a get that came as a message. */
+    /* A PE that spins on a static variable would never serve a put or a get that came as a message.
+     */
     {"OSHMEM_UCX_ZCOPY_THRESH", "0", {"UCX_ZCOPY_THRESH"}},
     {"MPIR_CVAR_CH4_NETMOD", "ucx", {"MPICH_CH4_NETMOD", "MPIR_PARAM_CH4_NETMOD"}},
 };

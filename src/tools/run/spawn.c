@@ -1,22 +1,17 @@
 /* Preloaded by laneway-run, to put it in front of the programs that a rank spawns. The launcher
- * starts those with its own environment, in which they would load stock UCX.
- *
- * It serves every MPI: a handle is an int in one and a pointer in another, and either is passed as
- * a word. Only an array of them needs to be told apart, and that is passed on untouched. */
+ * starts those with its own environment, in which they would load stock UCX. */
+#include "interpose.h"
+
 #include <dlfcn.h>
 #include <limits.h>
 #include <stdbool.h>
-#include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
-#define EXPORTED        __attribute__((visibility("default")))
 #define MPICH_INFO_NULL 0x1c000000
-#define MPI_FAILURE     15 /* "other" or "truncated", by the MPI: anything but success */
 
-typedef uintptr_t handle_t;
 typedef int spawn_t(const char *command, char **argv, int count, handle_t info, int root,
                     handle_t comm, void *children, int *errors);
 typedef int spawn_multiple_t(int count, char **commands, char ***argvs, const int *counts,
@@ -25,29 +20,6 @@ typedef int spawn_multiple_t(int count, char **commands, char ***argvs, const in
 
 EXPORTED spawn_t MPI_Comm_spawn, PMPI_Comm_spawn;
 EXPORTED spawn_multiple_t MPI_Comm_spawn_multiple, PMPI_Comm_spawn_multiple;
-
-/* Python loads its MPI out of the global scope, where only the caller's own libraries have it. */
-static void *find_in_mpi(const char *name, const void *caller)
-{
-    void *symbol = dlsym(RTLD_NEXT, name);
-    void *library;
-    Dl_info object;
-
-    if (symbol == NULL && dladdr(caller, &object) != 0 &&
-        (library = dlopen(object.dli_fname, RTLD_LAZY | RTLD_NOLOAD)) != NULL) {
-        symbol = dlsym(library, name);
-        dlclose(library);
-    }
-    /* A binding that jumps here leaves its own caller's address. */
-    static const char *const sonames[] = {"libmpi.so.40", "libmpi.so.12", "libmpich.so.12"};
-    for (size_t i = 0; symbol == NULL && i < sizeof(sonames) / sizeof(*sonames); i++) {
-        if ((library = dlopen(sonames[i], RTLD_LAZY | RTLD_NOLOAD)) != NULL) {
-            symbol = dlsym(library, name);
-            dlclose(library);
-        }
-    }
-    return symbol;
-}
 
 /* The path of laneway-run, or NULL on a rank whose commands mean nothing, and may be garbage. */
 static char *launcher_for(int root, handle_t comm, const void *caller)

@@ -1,5 +1,5 @@
 /* What a program can see of its job must not change under laneway-run.
- * Usage: family shared|spawn|polled|unattended; prints "family ok" once. */
+ * Usage: family shared|spawn|flush|sync|nothing; prints "family ok" once. */
 #include <mpi.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -21,15 +21,15 @@ static void share_a_host(void)
     MPI_Comm_free(&host);
 }
 
-/* Rank 0 waits for a word of its window, as a lock does. It flushes meanwhile if the window is its
- * own memory; one that MPI allocated on a single host needs not even that. */
-static void await_a_word(int rank, int is_allocated)
+/* Rank 0 waits for a word of its window, as a lock does, and makes `call` meanwhile. A window that
+ * MPI allocated on a single host needs none. */
+static void await_a_word(int rank, const char *call)
 {
     static int own;
     int *word = &own, one = 1;
     MPI_Win window;
 
-    if (is_allocated) {
+    if (strcmp(call, "nothing") == 0) {
         MPI_Win_allocate(sizeof(int), sizeof(int), MPI_INFO_NULL, MPI_COMM_WORLD, &word, &window);
     } else {
         MPI_Win_create(word, sizeof(int), sizeof(int), MPI_INFO_NULL, MPI_COMM_WORLD, &window);
@@ -42,11 +42,13 @@ static void await_a_word(int rank, int is_allocated)
         MPI_Accumulate(&one, 1, MPI_INT, 0, 0, 1, MPI_INT, MPI_REPLACE, window);
     }
     while (rank == 0 && *(volatile int *)word == 0) {
-        if (!is_allocated) {
+        if (strcmp(call, "flush") == 0) {
             MPI_Win_flush(0, window);
+        } else if (strcmp(call, "sync") == 0) {
+            MPI_Win_sync(window);
         }
-        MPI_Win_sync(window);
     }
+    REQUIRE(MPI_Win_sync(window) == MPI_SUCCESS);
     MPI_Win_unlock_all(window);
     MPI_Win_free(&window);
 }
@@ -98,7 +100,7 @@ int main(int argc, char **argv)
     } else if (strcmp(argv[1], "shared") == 0) {
         share_a_host();
     } else {
-        await_a_word(rank, strcmp(argv[1], "unattended") == 0);
+        await_a_word(rank, argv[1]);
     }
     if (rank == 0) {
         puts("family ok");
