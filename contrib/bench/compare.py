@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import programs
-from rows import MPI_PROGRAMS, ROWS, SETTINGS, Row
+from rows import BARE, MPI_PROGRAMS, ROWS, SETTINGS, Row
 
 HERE = Path(__file__).resolve().parent
 NEAR_FLOOR = 1.1  # a row this close to its floor has met its target, whatever the peers do
@@ -108,6 +108,14 @@ class Bench:
             found["ompi4-ucx-1.22"] = job(launcher, ucx, program, self.conda / "lib" / "libucp.so.0")
         return {"ours": job(launcher, ucx, program, ours)} | found
 
+    def floor(self, row: Row) -> Run:
+        if row.floor != BARE:
+            return "floor", ([self.build("gcc", "floor.c", "floor")], {}), replace(row, case=str(row.floor))
+        bare = HERE / "bare"
+        wire = [f"{bare}/socket.c"] if row.group == "net" else [f"{bare}/memory.c", "-Wl,--wrap=aligned_alloc"]
+        program = self.build("gcc", "application.c", f"bare_{row.group}", "-O3", f"-I{bare}", f"{bare}/mpi.c", *wire)
+        return "floor", ([program], {"BENCH_RANKS": str(CROWD if row.group == "crowd" else 2)}), row
+
     def read_cost(self, row: Row, output: str) -> float:
         return programs.read_cost(row, output, self.work) if row.is_packaged else float(output.split()[-1])
 
@@ -166,7 +174,7 @@ class Bench:
         if row.larger:
             runs.append(("larger", found["ours"], replace(row, size=row.larger)))
         if row.floor:
-            runs.append(("floor", ([self.build("gcc", "floor.c", "floor")], {}), replace(row, case=row.floor)))
+            runs.append(self.floor(row))
         times: Times = {name: [] for name, _, _ in runs}
         for turn in range(min(self.rounds, row.most_rounds)):
             left = [run for run in runs if run[0] in times]

@@ -4,6 +4,7 @@ from itertools import zip_longest
 
 KIB, MIB = 1 << 10, 1 << 20
 LEVEL = 0.95  # no slower, within the noise
+BARE = "bare"  # a floor: the row's own program, on the MPI of the folder bare
 
 SETTINGS: dict[str, dict[str, str]] = {
     "app": {},
@@ -60,23 +61,23 @@ def sweep(group: str, *switches: int) -> list[Row]:
 
 
 ROWS = [
-    Row("app", "halo", 512, None, 1.3),
-    Row("app", "halo", 16 * KIB, None, 1.3),
-    Row("app", "halo", 256 * KIB, None, 1.3),
-    Row("app", "cold", 64 * KIB, None, 1.2),
-    Row("app", "cold", MIB, None, 1.2),
-    Row("app", "mixed", 128 * KIB, None, 1.3),
-    Row("app", "strided", 256 * KIB, None, 1.2),
-    Row("app", "allreduce", 8, None, 1.2),
-    Row("app", "allreduce", MIB, None, 1.2),
-    Row("app", "alltoall", 32 * KIB, None, 1.3),
-    Row("app", "fence", 4 * KIB, None, 1.2),
-    Row("crowd", "halo", 4 * KIB, None, 1.3),
-    Row("crowd", "alltoall", 8 * KIB, None, 1.3),
-    Row("crowd", "alltoall", 64 * KIB, None, 1.3),
-    Row("net", "halo", 4 * KIB, None, 1.5),
-    Row("net", "mixed", 128 * KIB, None, 1.3),
-    Row("net", "alltoall", MIB, None, 1.2),
+    Row("app", "halo", 512, BARE, 1.3),
+    Row("app", "halo", 16 * KIB, BARE, 1.3),
+    Row("app", "halo", 256 * KIB, BARE, 1.3),
+    Row("app", "cold", 64 * KIB, BARE, 1.2),
+    Row("app", "cold", MIB, BARE, 1.2),
+    Row("app", "mixed", 128 * KIB, BARE, 1.3),
+    Row("app", "strided", 256 * KIB, BARE, 1.2),
+    Row("app", "allreduce", 8, BARE, 1.2),
+    Row("app", "allreduce", MIB, BARE, 1.2),
+    Row("app", "alltoall", 32 * KIB, BARE, 1.3),
+    Row("app", "fence", 4 * KIB, BARE, 1.2),
+    Row("crowd", "halo", 4 * KIB, BARE, 1.3),
+    Row("crowd", "alltoall", 8 * KIB, BARE, 1.3),
+    Row("crowd", "alltoall", 64 * KIB, BARE, 1.3),
+    Row("net", "halo", 4 * KIB, BARE, 1.5),
+    Row("net", "mixed", 128 * KIB, BARE, 1.3),
+    Row("net", "alltoall", MIB, BARE, 1.2),
     Row("shm", "tag_lat", 8, "line_lat", 1.4),
     Row("shm", "tag_lat", 256, None, 1.25),
     Row("shm", "tag_lat", 4 * KIB, None, 1.2),
