@@ -1,7 +1,7 @@
 /* One step of what MPI applications do, on any even number of ranks: data is written before it is
  * sent, and read after it arrives. Usage: application CASE SIZE; prints ns per step. */
-#include "placement.h"
 #include "preloaded.h"
+#include "turns.h"
 
 #include <mpi.h>
 
@@ -147,12 +147,11 @@ static void fence(void)
     check(dst, size, partner);
 }
 
-static void meet(void)
+static long agree(long number)
 {
     MPI_Barrier(MPI_COMM_WORLD);
-    if (ranks == 2) {
-        report_placement(rank);
-    }
+    MPI_Bcast(&number, 1, MPI_LONG, 0, MPI_COMM_WORLD);
+    return number;
 }
 
 int main(int argc, char **argv)
@@ -190,14 +189,7 @@ int main(int argc, char **argv)
         MPI_Win_create(dst, size, 1, MPI_INFO_NULL, MPI_COMM_WORLD, &window);
     }
 
-    long steps = steps_for(median_ns(step, 1, 1));
-    MPI_Bcast(&steps, 1, MPI_LONG, 0, MPI_COMM_WORLD);
-    meet();
-    double cost = median_ns(step, steps, 1);
-    meet();
-    if (rank == 0) {
-        printf("%.1f\n", cost);
-    }
+    take_turns((work_t){rank, step, 1, agree, ranks > 2});
     if (step == fence) {
         MPI_Win_free(&window);
     }

@@ -5,40 +5,26 @@ contrib/benchmark builds the library and starts this in a network namespace of i
 """
 import argparse
 import os
-import re
 import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import programs
 from rows import BARE, MPI_PROGRAMS, ROWS, SETTINGS, Row
+from turns import Command, Sample, run_round
 
 HERE = Path(__file__).resolve().parent
 NEAR_FLOOR = 1.1  # a row this close to its floor has met its target, whatever the peers do
-MOVED = 2  # a line's time changes by this factor only if the host has moved the CPUs
-TRIES = 6  # runs of each contender in a round, on average; the last ones count wherever they ran
 NOISE = 1.15  # a size may cost this much more than the next larger one
 PML_UCX = "--mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any"
 CROWD = 48
 
-Command = tuple[list[str], dict[str, str]]
-Run = tuple[str, Command, Row]  # a contender's name, its command, and the case and size that it runs
-Times = dict[str, list[float]]
-
-
-@dataclass
-class Sample:
-    cost: float | None  # None if the program failed or a payload was wrong
-    before: float  # a cache line's time between the two CPUs
-    after: float
-
-
-def are_alike(one: float, other: float) -> bool:
-    return max(one, other) <= MOVED * min(one, other)
+Times = dict[str, list[Sample]]
 
 
 @dataclass
@@ -61,16 +47,17 @@ class Bench:
         if row.group == "failover":
             settings = SETTINGS[row.group] | {"LD_LIBRARY_PATH": str(self.lib)}
             switches = {"ours": "y"} if row.limit is not None else {"ours": "y", "ours-without": "n"}
-            return {name: (program, settings | {"UCX_LANEWAY_FAILOVER": on}) for name, on in switches.items()}
+            return {name: Command(program, settings | {"UCX_LANEWAY_FAILOVER": on})
+                    for name, on in switches.items()}
         libraries = {"ours": str(self.lib)}
         if self.conda:
             libraries["ucx-1.22"] = str(self.conda / "lib")
         if not self.conda or row.group in ("shm", "err", "tcp"):
             libraries["ucx-system"] = ""
-        contenders = {peer: (program, SETTINGS[row.group] | {"LD_LIBRARY_PATH": folder})
+        contenders = {peer: Command(program, SETTINGS[row.group] | {"LD_LIBRARY_PATH": folder})
                       for peer, folder in libraries.items()}
         if row.group == "batch":  # with it, stock UCX would give up its shared memory
-            contenders["ours"][1]["BENCH_PEER_ERRORS"] = "1"
+            contenders["ours"].environment["BENCH_PEER_ERRORS"] = "1"
         return contenders
 
     def mpi_contenders(self, row: Row) -> dict[str, Command]:
@@ -86,7 +73,8 @@ class Bench:
 
         def job(launcher: str, options: str, program: list[str], library: Path | None = None) -> Command:
             preload = ["-x", f"LD_PRELOAD={library}", "-x", f"BENCH_LIBRARY={library}"] if library else []
-            return [launcher, *launch.split(), *options.split(), *preload, *program], SETTINGS[row.group]
+            argv = [launcher, *launch.split(), *options.split(), *preload, *program]
+            return Command(argv, SETTINGS[row.group], ranks)
 
         def own(shared_memory: str) -> str:
             btl = "tcp,self --mca btl_tcp_if_include lo" if row.group == "net" else f"{shared_memory},self"
@@ -108,103 +96,82 @@ class Bench:
             found["ompi4-ucx-1.22"] = job(launcher, ucx, program, self.conda / "lib" / "libucp.so.0")
         return {"ours": job(launcher, ucx, program, ours)} | found
 
-    def floor(self, row: Row) -> Run:
+    def floor(self, row: Row) -> Command:
         if row.floor != BARE:
-            return "floor", ([self.build("gcc", "floor.c", "floor")], {}), replace(row, case=str(row.floor))
+            return Command([self.build("gcc", "floor.c", "floor"), str(row.floor), str(row.size)], {})
         bare = HERE / "bare"
         wire = [f"{bare}/socket.c"] if row.group == "net" else [f"{bare}/memory.c", "-Wl,--wrap=aligned_alloc"]
         program = self.build("gcc", "application.c", f"bare_{row.group}", "-O3", f"-I{bare}", f"{bare}/mpi.c", *wire)
-        return "floor", ([program], {"BENCH_RANKS": str(CROWD if row.group == "crowd" else 2)}), row
+        ranks = CROWD if row.group == "crowd" else 2
+        return Command([program, row.case, str(row.size)], {"BENCH_RANKS": str(ranks)}, ranks)
 
-    def read_cost(self, row: Row, output: str) -> float:
-        return programs.read_cost(row, output, self.work) if row.is_packaged else float(output.split()[-1])
+    def contenders(self, row: Row) -> dict[str, Command]:
+        found = self.mpi_contenders(row) if row.group in MPI_PROGRAMS else self.ucp_contenders(row)
 
-    def placement(self) -> float:
-        """The time that a cache line takes between the two CPUs just now."""
-        command = [self.build("gcc", "floor.c", "floor"), "placement", "8"]
-        return float(subprocess.run(command, text=True, capture_output=True, check=True).stdout)
+        def at(size: int, command: Command) -> Command:
+            return command if row.is_packaged else replace(command, argv=[*command.argv, row.case, str(size)])
 
-    def measure(self, row: Row, command: Command) -> Sample:
-        argv, environment = command
-        arguments = [] if row.is_packaged else [row.case, str(row.size)]
-        if row.group != "crowded" and row.case != "tag_threads":
-            (self.work / "page").write_bytes(bytes(4096))
-            environment = environment | {"BENCH_PAGE": str(self.work / "page")}
-        before = self.placement()
-        seconds = "600" if row.group == "whole" else "120"
-        done = subprocess.run(["timeout", "-k", "2", seconds, *argv, *arguments], text=True, cwd=self.work,
-                              capture_output=True, env=os.environ | environment, check=False)
-        own = [float(time) for time in re.findall(r"^placement (.*)$", done.stdout, re.MULTILINE)]
-        before, after = own if len(own) == 2 else (before, self.placement())
-        try:
-            return Sample(self.read_cost(row, done.stdout) if done.returncode == 0 else None, before, after)
-        except (LookupError, ValueError, OSError):
-            return Sample(None, before, after)
+        commands = {name: at(row.size, command) for name, command in found.items()}
+        if row.against:
+            commands = {"ours": commands["ours"], f"ours-at-{row.against}": at(row.against, found["ours"])}
+        if row.larger:
+            commands["larger"] = at(row.larger, found["ours"])
+        if row.floor:
+            commands["floor"] = self.floor(row)
+        return commands
 
-    def time_round(self, row: Row, runs: list[Run]) -> dict[str, float | None]:
-        """Runs the contenders until all have a cost from one placement, since that can triple any time."""
-        by_placement: dict[float, dict[str, float | None]] = {}
-        costs: dict[str, float | None] = {}
-        failed: dict[str, float | None] = {}
-        is_placed = row.most_rounds > 1 and row.group not in ("crowd", "whole")
-        for tries_left in range((TRIES if is_placed else 1) * len(runs), 0, -1):
-            name, command, task = next(run for run in runs if run[0] not in costs | failed)
-            sample = self.measure(task, command)
-            if sample.cost is None and name != "ours":  # stock UCX sometimes hangs at exit
-                sample = self.measure(task, command)
-            if sample.cost is None:
-                failed[name] = None
-            elif tries_left <= len(runs):
-                costs[name] = sample.cost
-            else:
-                known = next((other for other in by_placement if are_alike(other, sample.after)), sample.after)
-                costs = by_placement.setdefault(known, {})
-                if are_alike(sample.before, sample.after):
-                    costs.setdefault(name, sample.cost)
-            if len(costs | failed) == len(runs):
-                break
-        return costs | failed
+    def run_whole(self, row: Row, commands: dict[str, Command]) -> Times:
+        """One sample of each, for programs that cannot take turns. A peer has a second try."""
+        times: Times = {}
+        for name, command in commands.items():
+            for _ in range(1 if name == "ours" else 2):  # stock UCX sometimes hangs at exit
+                process = command.start(self.work, 600 if row.group == "whole" else 120)
+                output = process.communicate()[0]
+                with suppress(LookupError, ValueError, OSError):
+                    if process.returncode == 0:
+                        times[name] = [Sample(programs.read_cost(row, output, self.work) if row.is_packaged
+                                              else float(output.split()[-1]))]
+                        break
+        return times
 
     def time_row(self, row: Row) -> Times:
-        """Each contender's costs, one per round. One that fails twice running is left out."""
-        found = self.mpi_contenders(row) if row.group in MPI_PROGRAMS else self.ucp_contenders(row)
-        runs = [(name, command, row) for name, command in found.items()]
-        if row.against:
-            runs[1:] = [(f"ours-at-{row.against}", found["ours"], replace(row, size=row.against))]
-        if row.larger:
-            runs.append(("larger", found["ours"], replace(row, size=row.larger)))
-        if row.floor:
-            runs.append(self.floor(row))
-        times: Times = {name: [] for name, _, _ in runs}
+        """Each contender's samples, in step with the others'. One that fails is left out."""
+        commands = self.contenders(row)
+        times: Times = {name: [] for name in commands}
         for turn in range(min(self.rounds, row.most_rounds)):
-            left = [run for run in runs if run[0] in times]
-            for name, cost in self.time_round(row, left[::-1] if turn % 2 else left).items():
-                if cost is None:
-                    print(f"{name} failed in {row.name}", flush=True)
-                    del times[name]
-                else:
-                    times[name].append(cost)
+            left = {name: commands[name] for name in list(times)[::-1 if turn % 2 else 1]}
+            samples = run_round(left) if row.takes_turns else self.run_whole(row, left)
+            for name in left.keys() - samples.keys():
+                print(f"{name} failed in {row.name}", flush=True)
+            times = {name: earlier + samples[name] for name, earlier in times.items() if name in samples}
         return times
 
 
-def ratio(above: list[float], below: list[float]) -> float:
-    return statistics.median(a / max(b, 1e-9) for a, b in zip(above, below, strict=True))
+def ratio(above: list[Sample], below: list[Sample]) -> float:
+    """Between samples from one placement of the CPUs, if there are any: it can triple any time."""
+    pairs = list(zip(above, below, strict=True))
+    alike = [(a, b) for a, b in pairs if a.is_placed_like(b)]
+    return statistics.median(a.cost / max(b.cost, 1e-9) for a, b in alike or pairs)
+
+
+def median_cost(samples: list[Sample]) -> float:
+    return statistics.median(sample.cost for sample in samples)
 
 
 def report(row: Row, times: Times) -> tuple[float, bool]:
     """Prints the row. Returns our gain over its best peer (0: no result), and whether it is enough."""
     peers = [costs for name, costs in times.items() if name not in ("ours", "larger", "floor")]
     gain = min(ratio(peer, times["ours"]) for peer in peers) if "ours" in times and peers else 0
-    line = f"{row.name:36} " + " ".join(f"{name}={statistics.median(costs):.1f}" for name, costs in times.items())
+    line = f"{row.name:36} " + " ".join(f"{name}={median_cost(costs):.1f}" for name, costs in times.items())
     if row.limit is not None:
-        is_met = "ours" in times and statistics.median(times["ours"]) <= row.limit
+        is_met = "ours" in times and median_cost(times["ours"]) <= row.limit
         line += f" | limit {row.limit}"
     else:
         is_met = gain >= row.target
         line += f" | {gain:.2f}x (target {row.target})"
     if "floor" in times and "ours" in times:
         over_floor = ratio(times["ours"], times["floor"])
-        is_met |= over_floor <= NEAR_FLOOR and gain >= 1
+        is_met |= over_floor <= NEAR_FLOOR and gain >= 1 and row.floor != BARE  # which some ways beat
         line += f", {over_floor:.2f}x floor"
     if row.larger:
         over_larger = ratio(times["ours"], times["larger"]) if {"ours", "larger"} <= times.keys() else float("inf")

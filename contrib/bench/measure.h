@@ -58,13 +58,6 @@ static inline double median_ns(void (*step)(void), long steps, int ops)
     return cost[1 + BATCHES / 2];
 }
 
-/* Steps that keep a batch near 10 ms, or 2 ms with BENCH_QUICK set, from a rough cost of one step.
- */
-static inline long steps_for(double step_ns)
-{
-    return 1 + (long)((getenv("BENCH_QUICK") != NULL ? 2e6 : 1e7) / step_ns);
-}
-
 static inline char *new_buffer(size_t size)
 {
     char *buffer = aligned_alloc(4096, (size + 4095) & ~4095ul);

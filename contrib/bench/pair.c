@@ -1,10 +1,11 @@
 /* One two-process measurement through the public UCP API, whichever libucp is loaded.
  * Usage: pair CASE SIZE; prints ns per operation, or for a case whose name says so, ms. */
-#include "placement.h"
 #include "session.h"
+#include "turns.h"
 #include "two_links.h"
 
 #include <pthread.h>
+#include <semaphore.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
 
@@ -46,6 +47,13 @@ static void *trade(const void *mine, size_t length)
     }
     REQUIRE(got > 0);
     return theirs;
+}
+
+static long agree(long number)
+{
+    long theirs = *(long *)trade(&number, sizeof(number));
+
+    return rank == 0 ? number : theirs;
 }
 
 static void open_pair(void)
@@ -277,6 +285,7 @@ static void check_batch(void)
 
 /* The two threads of rank 0 receive on one worker, each on a CPU of its own. */
 static atomic_ulong started_round, finished_round;
+static sem_t round_is_due;
 
 static void receive_window(ucp_tag_t tag, char *buffer)
 {
@@ -295,9 +304,7 @@ static void *run_second_thread(void *buffer)
 {
     pin(1);
     for (;;) {
-        while (finished_round == started_round) {
-            sched_yield();
-        }
+        REQUIRE(sem_wait(&round_is_due) == 0);
         receive_window(DATA_TAG + 2, buffer);
         finished_round++;
     }
@@ -309,6 +316,7 @@ static void start_second_thread(void)
     pthread_t thread;
 
     is_crowded = true;
+    REQUIRE(sem_init(&round_is_due, 0, 0) == 0);
     REQUIRE(rank == 1 || pthread_create(&thread, NULL, run_second_thread, new_buffer(size)) == 0);
 }
 
@@ -318,6 +326,7 @@ static void tag_threads(void)
 
     stamp(src, size, ++started_round);
     if (rank == 0) {
+        REQUIRE(sem_post(&round_is_due) == 0);
         receive_window(DATA_TAG, dst);
         while (finished_round != started_round) {
             sched_yield();
@@ -506,7 +515,7 @@ int main(int argc, char **argv)
     close(pair[!rank]);
     is_crowded = getenv("BENCH_ONE_CORE") != NULL;
     pin(is_crowded ? 0 : rank);
-    alarm(30);
+    alarm(100);
     if (getenv("BENCH_TWO_LINKS") != NULL) {
         join_by_two_links(rank, oob);
     }
@@ -532,14 +541,8 @@ int main(int argc, char **argv)
             cases[which].prepare();
         }
         trade("", 1);
-        int active = rank == 0 || !cases[which].one_sided;
-        long mine =
-            active ? steps_for(median_ns(step, size > 65536 || blocks != NULL ? 1 : 10, 1)) : 0;
-        long other = *(long *)trade(&mine, sizeof(mine));
-        report_placement(rank);
-        if (active) {
-            cost = median_ns(step, rank ? other : mine, cases[which].ops);
-        }
+        take_turns((work_t){rank, rank == 0 || !cases[which].one_sided ? step : NULL,
+                            cases[which].ops, agree, is_crowded});
         if (rank == 0 && step == put_flush) {
             get();
             check_stamp(dst, size, round_no);
@@ -550,11 +553,10 @@ int main(int argc, char **argv)
             check_body(dst, size);
         }
         trade("", 1);
-        report_placement(rank);
     }
     if (rank == 0) {
         REQUIRE(wait(&status) > 0 && status == 0);
-        printf("%.1f\n", cost);
+        REQUIRE(cost == 0 || printf("%.1f\n", cost) > 0);
         fflush(stdout);
     }
     _exit(0);

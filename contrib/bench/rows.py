@@ -52,6 +52,10 @@ class Row:
     def is_packaged(self) -> bool:
         return MPI_PROGRAMS.get(self.group) == ""
 
+    @property
+    def takes_turns(self) -> bool:
+        return not (self.is_packaged or self.group == "scale" or self.case == "startup" or self.case.endswith("_ms"))
+
 
 def sweep(group: str, *switches: int) -> list[Row]:
     """Powers of two, and the sizes on both sides of each change of protocol."""

@@ -243,7 +243,7 @@ static double match_ns(long depth)
             ucp_tag_recv_nbx(peer, NULL, 0, i << 32, i % 2 ? UINT64_MAX : ~0xff00UL, &plain)));
         finish_between(worker, peer, ucp_tag_send_nbx(ep, NULL, 0, i << 32 | 1, &plain));
     }
-    return median_ns(one_message, steps_for(median_ns(one_message, 1, 1)), 1);
+    return median_ns(one_message, 1 + (long)(1e7 / median_ns(one_message, 1, 1)), 1);
 }
 
 static _Thread_local ucp_worker_h own_worker;

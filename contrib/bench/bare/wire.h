@@ -17,8 +17,8 @@ typedef struct {
     size_t length;
     int peer;
     bool is_send;
-    bool is_blocking;      /* its caller overwrites the data next, and does not wait for an answer */
-    bool has_gaps;         /* 64 bytes of every 128 */
+    bool is_blocking; /* its caller overwrites the data next, and does not wait for an answer */
+    bool has_gaps;    /* 64 bytes of every 128 */
     const uint64_t *other; /* unless NULL, each word that lands is at least the one there */
     uint64_t serial;
 } transfer_t;
