@@ -60,6 +60,23 @@ static void burst(void)
     }
 }
 
+/* Of six faces, too long for one line. */
+static void halo(void)
+{
+    static uint64_t out[64], in[64];
+    void *requests[6];
+
+    for (size_t i = 0; i < 6; i++) {
+        requests[i] = ucp_tag_recv_nbx(peer, in, sizeof(in), 1, UINT64_MAX, &plain);
+        out[63]     = ++sent;
+        finish_between(worker, peer, ucp_tag_send_nbx(ep, out, sizeof(out), 1, &plain));
+    }
+    for (size_t i = 0; i < 6; i++) {
+        finish(peer, requests[i]);
+    }
+    received = in[63];
+}
+
 static ucs_status_t on_am(void *arg, const void *header, size_t header_length, void *data,
                           size_t length, const ucp_am_recv_param_t *param)
 {
@@ -135,6 +152,7 @@ int main(int argc, char **argv)
                                       {"tag", tag, NULL},
                                       {"round_trip", round_trip, NULL},
                                       {"burst", burst, NULL},
+                                      {"halo", halo, NULL},
                                       {"am", am, NULL},
                                       {"put", put, NULL},
                                       {"fetch_add", fetch_add, NULL},

@@ -48,6 +48,7 @@ struct uct_shm_lane {
         uct_shm_slot_t *slot; /* NULL while the peer's inbox is full, or if it is out of reach */
         uint32_t sequence;
         uint32_t index;
+        size_t wrap_room;       /* known to be free at the ring's start, besides */
         unsigned streak;        /* cells taken since one was read */
         unsigned retries;       /* for a slot */
         const char *refused_at; /* the receiver's place at a refusal, until `writable` */

@@ -11,7 +11,16 @@
 
 #define UCT_SHM_BATCH        64 /* records of one lane in one progress call */
 #define UCT_SHM_LONG_MESSAGE (2 * UCS_KIB)
+#define UCT_SHM_READ_AHEAD   UCS_KIB /* the CPU's own prefetcher does the rest */
 #define UCT_SHM_RARE_DRAIN   (100 * UCS_USEC)
+
+/* A handler reads the header before it copies the rest, so the lines would travel one by one. */
+static void uct_shm_read_ahead(const char *start, size_t length)
+{
+    for (size_t i = UCT_SHM_LINE; i <= ucs_min(length, UCT_SHM_READ_AHEAD); i += UCT_SHM_LINE) {
+        __builtin_prefetch(start + i);
+    }
+}
 
 static void uct_shm_deliver_body(uct_shm_lane_t *lane, uint8_t id, const char *body, size_t length)
 {
@@ -56,6 +65,7 @@ static UCS_NOINLINE void uct_shm_deliver_other(uct_shm_lane_t *lane, uint8_t id,
         uct_shm_lane_reject(lane);
         return;
     }
+    uct_shm_read_ahead(body, cell.length);
     lane->is_in_cell = true;
     uct_shm_deliver_body(lane, cell.id, body, cell.length);
     lane->is_in_cell = false;
@@ -134,6 +144,7 @@ static UCS_NOINLINE void uct_shm_ring_deliver_long(uct_shm_lane_t *lane, uint8_t
         uct_shm_lane_reject(lane);
     } else {
         lane->rx.place += uct_shm_record_size(length);
+        uct_shm_read_ahead(record, uct_shm_record_size(length)); /* and the next one's word */
         uct_shm_deliver(lane, id, record + sizeof(uint64_t), length);
     }
     /* A batch of these could span the ring, and the sender would stand still. */

@@ -11,7 +11,7 @@
 
 /* A shorter message comes sooner with its word, in the ring, than by a second trip to a cell. The
  * first size holds for traffic in both directions, whose cells go round. */
-#define UCT_SHM_MIN_KEPT_CELL 512
+#define UCT_SHM_MIN_KEPT_CELL 768
 #define UCT_SHM_MIN_CELL      (2 * UCS_KIB)
 
 /* The last of the ring is kept for records of one line, each of which can name a cell; and the last
@@ -106,32 +106,42 @@ static char *uct_shm_ring_reader(const uct_shm_lane_t *lane)
            ucs_min(__atomic_load_n(&slot->consumed, __ATOMIC_ACQUIRE), sizeof(slot->ring));
 }
 
-/* Makes `size` bytes fit between `place` and `limit`, if the receiver has left that much. */
-static UCS_NOINLINE bool uct_shm_ring_make_room(uct_shm_lane_t *lane, size_t size)
+/* Whether a record of `size` fits at `place`, and leaves `spare` bytes here or past a wrap. */
+UCS_INLINE bool uct_shm_ring_fits(const uct_shm_lane_t *lane, size_t size, size_t spare)
+{
+    uintptr_t end = (uintptr_t)lane->tx.place + size, limit = (uintptr_t)lane->tx.limit;
+
+    return end <= limit && (spare == 0 || end + spare <= limit + lane->tx.wrap_room);
+}
+
+/* Makes it fit, if the receiver has left that much. */
+static UCS_NOINLINE bool uct_shm_ring_make_room(uct_shm_lane_t *lane, size_t size, size_t spare)
 {
     if (lane->failure != UCS_OK || lane->tx.slot == NULL) {
         return false;
     }
     char *start = lane->tx.slot->ring, *reader = uct_shm_ring_reader(lane);
-    lane->tx.limit =
-        (reader > lane->tx.place ? reader : uct_shm_ring_end(lane->tx.slot)) - UCT_SHM_LINE;
-    if (lane->tx.place + size <= lane->tx.limit) {
+    bool is_ahead      = reader > lane->tx.place;
+    lane->tx.limit     = (is_ahead ? reader : uct_shm_ring_end(lane->tx.slot)) - UCT_SHM_LINE;
+    lane->tx.wrap_room = is_ahead ? 0 : ucs_max(reader - start, UCT_SHM_LINE) - UCT_SHM_LINE;
+    if (uct_shm_ring_fits(lane, size, spare)) {
         return true;
     }
-    if (reader > lane->tx.place || start + size + UCT_SHM_LINE > reader) {
+    if (size + spare > lane->tx.wrap_room) {
         return false;
     }
-    lane->tx.limit = reader - UCT_SHM_LINE;
+    lane->tx.limit     = start + lane->tx.wrap_room;
+    lane->tx.wrap_room = 0;
     uct_shm_ring_publish(lane, UCT_SHM_RECORD_WRAP, 0, start);
     return uct_shm_ring_tell(lane);
 }
 
-UCS_INLINE bool uct_shm_ring_reserve(uct_shm_lane_t *lane, size_t length)
+UCS_INLINE bool uct_shm_ring_reserve(uct_shm_lane_t *lane, size_t length, size_t spare)
 {
     size_t size = uct_shm_record_size(length);
 
-    return ucs_likely((uintptr_t)lane->tx.place + size <= (uintptr_t)lane->tx.limit) ||
-           uct_shm_ring_make_room(lane, size);
+    return ucs_likely(uct_shm_ring_fits(lane, size, spare)) ||
+           uct_shm_ring_make_room(lane, size, spare);
 }
 
 /* Waits for a good part of the ring, or the two ends would fight over each line. */
@@ -144,10 +154,17 @@ bool uct_shm_ring_has_room(const uct_shm_lane_t *lane)
     return unread == 0 || (reader != lane->tx.refused_at && unread < size - size / 8);
 }
 
+/* The next record is often as long, and its lines can be taken from the reader meanwhile: all but
+ * the first, which the reader polls. */
 static bool uct_shm_write_in_ring(uct_shm_lane_t *lane, const uct_message_t *message)
 {
-    return uct_shm_ring_commit(lane, message->id,
-                               uct_message_write(message, lane->tx.place + sizeof(uint64_t)));
+    size_t length = uct_message_write(message, lane->tx.place + sizeof(uint64_t));
+
+    uct_shm_ring_commit(lane, message->id, length);
+    for (size_t i = UCT_SHM_LINE; i < uct_shm_record_size(length); i += UCT_SHM_LINE) {
+        ucs_prefetch_to_write(lane->tx.place + i);
+    }
+    return true;
 }
 
 static bool uct_shm_write_in_cell(uct_shm_lane_t *lane, const uct_message_t *message,
@@ -155,7 +172,7 @@ static bool uct_shm_write_in_cell(uct_shm_lane_t *lane, const uct_message_t *mes
 {
     uct_shm_cell_record_t cell;
 
-    if ((lane->held[0] == NULL && !uct_shm_ring_reserve(lane, sizeof(cell))) ||
+    if ((lane->held[0] == NULL && !uct_shm_ring_reserve(lane, sizeof(cell), 0)) ||
         !uct_shm_cell_fill(lane, message, may_use_reserve, &cell)) {
         return false;
     }
@@ -178,18 +195,18 @@ static bool uct_shm_write(uct_shm_lane_t *lane, const uct_message_t *message, bo
     }
     if (length < (lane->num_kept > 0 || lane->held[0] != NULL ? UCT_SHM_MIN_KEPT_CELL
                                                               : UCT_SHM_MIN_CELL) &&
-        uct_shm_ring_reserve(lane, length + (length > UCT_SHM_SHORT_BODY ? UCT_SHM_SPARE : 0))) {
+        uct_shm_ring_reserve(lane, length, length > UCT_SHM_SHORT_BODY ? UCT_SHM_SPARE : 0)) {
         return uct_shm_write_in_ring(lane, message);
     }
     return length > UCT_SHM_SHORT_BODY &&
            (uct_shm_write_in_cell(lane, message, !is_spare) ||
-            (!is_spare && length <= UCT_SHM_RING_MESSAGE && uct_shm_ring_reserve(lane, length) &&
+            (!is_spare && length <= UCT_SHM_RING_MESSAGE && uct_shm_ring_reserve(lane, length, 0) &&
              uct_shm_write_in_ring(lane, message)));
 }
 
 bool uct_shm_send_spare(uct_shm_lane_t *lane, const uct_message_t *message)
 {
-    return uct_shm_ring_reserve(lane, UCT_SHM_EAGER_SPARE) && uct_shm_write(lane, message, true);
+    return uct_shm_ring_reserve(lane, 0, UCT_SHM_EAGER_SPARE) && uct_shm_write(lane, message, true);
 }
 
 ucs_status_t uct_shm_send(uct_lane_t *base, const uct_message_t *message, uct_completion_t *comp)

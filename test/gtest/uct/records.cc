@@ -316,6 +316,47 @@ TEST(Cells, EachOfAHundredLanesTakesTheLongestEagerMessageWithNoHelp)
     }
 }
 
+TEST(Cells, MessagesInTheRingLeaveRoomToNameThemWhereverItWraps)
+{
+    const Bytes longest = pattern(256 * KiB);
+
+    for (size_t lines_before = 0; lines_before < 500; lines_before += 17) {
+        Pair pair;
+        End &near = *pair.ends[0], &far = *pair.ends[1];
+        for (size_t i = 0; i < lines_before; i++) {
+            near.send(1, Bytes(8));
+        }
+        run_until([&] { return far.messages.size() == lines_before; });
+        far.messages.clear();
+        Bytes sent;
+        for (uint64_t i = 0; i < 80; i++) {
+            const Bytes data = pattern(500, i);
+            ASSERT_EQ(data.size(), send_what_fits(near, data)) << lines_before << ", " << i;
+            sent.insert(sent.end(), data.begin(), data.end());
+        }
+        ASSERT_EQ(longest.size(), send_what_fits(near, longest)) << lines_before;
+        sent.insert(sent.end(), longest.begin(), longest.end());
+        run_until_idle();
+        ASSERT_TRUE(same(sent, received_by(far)));
+    }
+}
+
+TEST(Cells, BurstsThatTheRingHasRoomForTakeNone)
+{
+    Pair pair;
+    const std::vector<Message> &arrived = pair.ends[1]->messages;
+
+    for (size_t i = 1; i <= 600; i++) {
+        ASSERT_EQ(600u, send_what_fits(*pair.ends[0], pattern(600, i)));
+        if (i % 12 == 0) {
+            run_until([&] { return arrived.size() == i; });
+        }
+    }
+    for (const Message &message : arrived) {
+        ASSERT_LT(uintptr_t(message.place) - uintptr_t(arrived[0].place), 16 * KiB);
+    }
+}
+
 TEST(Cells, AnAnswerGoesWhereTheQuestionWas)
 {
     Pair pair;
