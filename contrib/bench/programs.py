@@ -5,6 +5,8 @@ from pathlib import Path
 
 from rows import Row
 
+PTRANS = "PTRANS_GBs"  # the best of its sizes, each at the worst of five runs
+
 # A small box for each rank, so that the exchange of atoms is a large share of a step.
 LAMMPS_INPUT = """units lj
 lattice fcc 0.85
@@ -29,8 +31,9 @@ def prepare(row: Row, ranks: int, folder: Path) -> list[str]:
         (folder / "liquid.in").write_text(LAMMPS_INPUT.format(cells=cells, steps=steps))
         return ["lmp", "-in", "liquid.in", "-log", "none"]
     grid = f"{math.isqrt(ranks)} {ranks // math.isqrt(ranks)}"
-    order = 1500 if row.group == "hpcc" else 1024
-    words = f"HPLinpack input HPL.out 8 1 {order} 1 64 0 1 {grid} 16.0 1 2 1 4 1 2 1 1 1 1 1 1 2 64 0 0 1 8 # 0 256 0 64"
+    # PTRANS gets a size of its own: at half of HPL's order it would be over in a millisecond.
+    order, more = (1500, "0 256") if row.group == "hpcc" else (128, "1 2048") if row.case == PTRANS else (1024, "0 256")
+    words = f"HPLinpack input HPL.out 8 1 {order} 1 64 0 1 {grid} 16.0 1 2 1 4 1 2 1 1 1 1 1 1 2 64 0 0 1 8 # {more} 0 64"
     (folder / "hpccinf.txt").write_text(words.replace(" ", "\n") + "\n")
     return ["hpcc"]
 
