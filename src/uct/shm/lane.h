@@ -49,6 +49,8 @@ struct uct_shm_lane {
         uint32_t sequence;
         uint32_t index;
         size_t wrap_room;       /* known to be free at the ring's start, besides */
+        uint32_t heard;         /* rx.sequence at the last send that no shuttle could hold */
+        bool was_answer;        /* that one came after a new record of the peer's */
         unsigned streak;        /* cells taken since one was read */
         unsigned retries;       /* for a slot */
         const char *refused_at; /* the receiver's place at a refusal, until `writable` */

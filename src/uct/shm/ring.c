@@ -10,9 +10,11 @@
 #define UCT_SHM_FIRST_LINE (UCT_SHM_SHORT_BODY - sizeof(uint64_t))
 
 /* A shorter message comes sooner with its word, in the ring, than by a second trip to a cell. The
- * first size holds for traffic in both directions, whose cells go round. */
-#define UCT_SHM_MIN_KEPT_CELL 768
-#define UCT_SHM_MIN_CELL      (2 * UCS_KIB)
+ * first two sizes hold for traffic in both directions, whose cells go round: where the ends take
+ * turns, and where they send in bursts, whose lines in the ring travel together. */
+#define UCT_SHM_MIN_ANSWER_CELL 320
+#define UCT_SHM_MIN_BURST_CELL  (UCS_KIB + 128)
+#define UCT_SHM_MIN_CELL        (2 * UCS_KIB)
 
 /* The last of the ring is kept for records of one line, each of which can name a cell; and the last
  * of that for those of one eager message. */
@@ -185,6 +187,20 @@ static bool uct_shm_write_in_cell(uct_shm_lane_t *lane, const uct_message_t *mes
     return uct_shm_ring_commit(lane, UCT_SHM_RECORD_CELL, sizeof(cell));
 }
 
+/* The length from which the next message takes a cell. */
+static size_t uct_shm_next_min_cell(uct_shm_lane_t *lane)
+{
+    bool is_answer   = lane->tx.heard != lane->rx.sequence;
+    bool takes_turns = is_answer && lane->tx.was_answer;
+
+    lane->tx.heard      = lane->rx.sequence;
+    lane->tx.was_answer = is_answer;
+    if (lane->num_kept == 0 && lane->held[0] == NULL) {
+        return UCT_SHM_MIN_CELL;
+    }
+    return takes_turns ? UCT_SHM_MIN_ANSWER_CELL : UCT_SHM_MIN_BURST_CELL;
+}
+
 static bool uct_shm_write(uct_shm_lane_t *lane, const uct_message_t *message, bool is_spare)
 {
     size_t length = message->header_length + message->length;
@@ -193,8 +209,7 @@ static bool uct_shm_write(uct_shm_lane_t *lane, const uct_message_t *message, bo
         return uct_shm_shuttle_publish(lane, message->id,
                                        uct_message_write(message, lane->held[0]->line + 1));
     }
-    if (length < (lane->num_kept > 0 || lane->held[0] != NULL ? UCT_SHM_MIN_KEPT_CELL
-                                                              : UCT_SHM_MIN_CELL) &&
+    if (length < uct_shm_next_min_cell(lane) &&
         uct_shm_ring_reserve(lane, length, length > UCT_SHM_SHORT_BODY ? UCT_SHM_SPARE : 0)) {
         return uct_shm_write_in_ring(lane, message);
     }

@@ -360,16 +360,21 @@ TEST(Cells, BurstsThatTheRingHasRoomForTakeNone)
 TEST(Cells, AnAnswerGoesWhereTheQuestionWas)
 {
     Pair pair;
+    auto page = [&](size_t side) {
+        return uintptr_t(pair.ends[side]->messages.back().place) / 4096;
+    };
 
-    for (size_t turn = 0; turn < 4; turn++) {
-        const Bytes data = pattern(8 * KiB, turn);
-        End &to          = *pair.ends[1 - turn % 2];
-        pair.ends[turn % 2]->send(1, data);
-        run_until([&] { return to.messages.size() > turn / 2; });
-        EXPECT_TRUE(same(data, to.messages.back().data));
+    for (size_t length : {8 * KiB, size_t(512)}) {
+        for (size_t turn = 0; turn < 4; turn++) {
+            const Bytes data = pattern(length, turn);
+            End &to          = *pair.ends[1 - turn % 2];
+            size_t before    = to.messages.size();
+            pair.ends[turn % 2]->send(1, data);
+            run_until([&] { return to.messages.size() > before; });
+            EXPECT_TRUE(same(data, to.messages.back().data));
+        }
+        EXPECT_EQ(page(0), page(1)) << length;
     }
-    auto page = [&](size_t side) { return uintptr_t(pair.ends[side]->messages[0].place) / 4096; };
-    EXPECT_EQ(page(0), page(1));
 }
 
 // The cell is in the peer's inbox, and the peer gives it to another lane as soon as it may.
