@@ -177,6 +177,8 @@ def report(row: Row, times: Times) -> tuple[float, bool]:
         over_larger = ratio(times["ours"], times["larger"]) if {"ours", "larger"} <= times.keys() else float("inf")
         is_met &= over_larger <= NOISE
         line += f", {over_larger:.2f}x the next size"
+    if (distance := statistics.median(sample.before for sample in times.get("ours", [Sample(0)]))) > 1:
+        line += f", line {distance:.0f} ns"
     print(line + ("" if is_met else " SHORT"), flush=True)
     return gain, is_met
 
