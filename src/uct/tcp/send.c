@@ -9,9 +9,10 @@
 #include <stdlib.h>
 
 #define UCT_TCP_COPY_MAX   (2 * UCS_KIB) /* a shorter payload is cheaper to copy than to gather */
+#define UCT_TCP_ALIGN_FROM (8 * UCS_KIB)
 #define UCT_TCP_PACK_MAX   (32 * UCS_KIB)
-#define UCT_TCP_WRITE_AT   (256 * UCS_KIB) /* nothing is gained by holding more */
-#define UCT_TCP_FRAME_ROOM (sizeof(uct_tcp_frame_t) + UCT_MAX_HEADER)
+#define UCT_TCP_WRITE_AT   (256 * UCS_KIB)                   /* nothing is gained by holding more */
+#define UCT_TCP_FRAME_ROOM (UCS_CACHE_LINE + UCT_MAX_HEADER) /* with empty frames before it */
 #define UCT_TCP_PAUSE      (100 * UCS_USEC)
 #define UCT_TCP_BURST      3
 #define UCT_TCP_BURST_MAX  (16 * UCS_KIB) /* a longer message pays for its own packet */
@@ -147,13 +148,30 @@ static void uct_tcp_backlog_add(uct_tcp_backlog_t *backlog, const void *bytes, s
     }
 }
 
+/* The kernel copies a write to the start of a line, which on some CPUs takes four times as long
+ * unless the payload keeps its place in a line. Empty frames before its own see to that. */
+static void uct_tcp_backlog_align(uct_tcp_backlog_t *backlog, const uct_message_t *message)
+{
+    static const uct_tcp_frame_t empty = {.flags = UCT_TCP_FRAME_EMPTY};
+    uintptr_t start = (uintptr_t)message->payload - message->header_length - sizeof(empty);
+
+    for (size_t left = start % UCS_CACHE_LINE / sizeof(empty); left > 0; left--) {
+        char *place = memcpy(backlog->bytes + backlog->bytes_used, &empty, sizeof(empty));
+        backlog->bytes_used += sizeof(empty);
+        uct_tcp_backlog_add(backlog, place, sizeof(empty));
+    }
+}
+
 static void uct_tcp_backlog_add_frame(uct_tcp_backlog_t *backlog, const uct_message_t *message,
                                       size_t copied, uint16_t flags)
 {
     uct_message_t part = *message;
     size_t lent        = message->pack == NULL ? message->length - copied : 0;
-    char *start        = backlog->bytes + backlog->bytes_used;
 
+    if (lent >= UCT_TCP_ALIGN_FROM) {
+        uct_tcp_backlog_align(backlog, message);
+    }
+    char *start           = backlog->bytes + backlog->bytes_used;
     part.length           = copied;
     size_t written        = uct_message_write(&part, start + sizeof(uct_tcp_frame_t));
     uct_tcp_frame_t frame = {(uint32_t)(written + lent), message->id, message->header_length,
