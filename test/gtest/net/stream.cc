@@ -7,6 +7,8 @@
 #include <netinet/tcp.h>
 #include <poll.h>
 
+#include <set>
+
 namespace test
 {
 namespace
@@ -120,6 +122,34 @@ TEST_F(Tcp, FramesSurviveEverySplit)
             ASSERT_TRUE(same(pattern(sizes[i]), end.messages[i].data));
         }
     }
+}
+
+// Each is read alone, to the start of one buffer, so where it lands shows what came before it.
+TEST_F(Tcp, ALongPayloadKeepsItsPlaceInALine)
+{
+    Station sender("tcp"), receiver("tcp");
+    const Bytes source = pattern(9 * KiB);
+    End &near          = sender.open(receiver.peer());
+    std::set<uintptr_t> shifts;
+
+    near.send(1, {});
+    End &far = receiver.await_accepted();
+    run_until_idle();
+    for (size_t offset = 0; offset < 128; offset += 8) {
+        for (uint8_t header_length : {0, 8, 16, UCT_MAX_HEADER}) {
+            const uint8_t *header = source.data() + offset;
+            Completion done;
+            far.messages.clear();
+            ASSERT_EQ(UCS_OK,
+                      near.try_send({1, 0, header_length, header, header + header_length, 8 * KiB},
+                                    &done));
+            run_until([&] { return !far.messages.empty(); });
+            ASSERT_TRUE(
+                same(Bytes(header, header + header_length + 8 * KiB), far.messages[0].data));
+            shifts.insert((uintptr_t(far.messages[0].place) - uintptr_t(header)) % 64);
+        }
+    }
+    EXPECT_EQ(1u, shifts.size());
 }
 
 TEST_F(Tcp, ADamagedFrameEndsItsLane)
