@@ -154,5 +154,5 @@ ROWS += [
     Row("failover", "link_down_ms", 8, limit=100),
 ]
 # A whole program's size is its number of ranks.
-ROWS += [Row("whole", case, ranks, most_rounds=1000 if ranks == 2 or case == "PTRANS_GBs" else 5)
+ROWS += [Row("whole", case, ranks, most_rounds=1000 if ranks == 2 or case == "PTRANS_GBs" else 3)
          for case in ("MPIFFT_Gflops", "PTRANS_GBs", "lammps") for ranks in (2, 16)]

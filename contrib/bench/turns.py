@@ -88,5 +88,5 @@ def run_round(commands: dict[str, Command]) -> dict[str, list[Sample]]:
         for contender in contenders.values():
             contender.go.close()
         # The last payload checks come now. Stock UCX sometimes hangs at exit.
-        return {name: found for name, found in samples.items()
-                if contenders[name].wait() in ((0,) if name == "ours" else (0, None))}
+        passed = [name for name in samples if contenders[name].wait() in ((0,) if name == "ours" else (0, None))]
+    return {name: samples[name] for name in passed}
