@@ -12,6 +12,7 @@ import sys
 import tempfile
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import programs
@@ -121,26 +122,27 @@ class Bench:
         return commands
 
     def run_whole(self, row: Row, commands: dict[str, Command]) -> Times:
-        """One sample of each, for programs that cannot take turns. A peer has a second try."""
+        """One sample of each that does not fail, for programs that cannot take turns."""
         times: Times = {}
         for name, command in commands.items():
-            for _ in range(1 if name == "ours" else 2):  # stock UCX sometimes hangs at exit
-                process = command.start(self.work, 600 if row.group == "whole" else 120)
-                output = process.communicate()[0]
-                with suppress(LookupError, ValueError, OSError):
-                    if process.returncode == 0:
-                        times[name] = [Sample(programs.read_cost(row, output, self.work) if row.is_packaged
-                                              else float(output.split()[-1]))]
-                        break
+            process = command.start(self.work, 600 if row.group == "whole" else 120)
+            output = process.communicate()[0]
+            with suppress(LookupError, ValueError, OSError):
+                if process.returncode == 0:
+                    times[name] = [Sample(programs.read_cost(row, output, self.work) if row.is_packaged
+                                          else float(output.split()[-1]))]
         return times
 
     def time_row(self, row: Row) -> Times:
-        """Each contender's samples, in step with the others'. One that fails is left out."""
+        """Each contender's samples, in step with the others'. A peer that fails twice is left out."""
         commands = self.contenders(row)
         times: Times = {name: [] for name in commands}
         for turn in range(min(self.rounds, row.most_rounds)):
             left = {name: commands[name] for name in list(times)[::-1 if turn % 2 else 1]}
-            samples = run_round(left) if row.takes_turns else self.run_whole(row, left)
+            run = run_round if row.takes_turns else partial(self.run_whole, row)
+            samples = run(left)
+            if "ours" in samples and len(samples) < len(left):  # stock UCX sometimes fails
+                samples = run(left)
             for name in left.keys() - samples.keys():
                 print(f"{name} failed in {row.name}", flush=True)
             times = {name: earlier + samples[name] for name, earlier in times.items() if name in samples}

@@ -42,8 +42,8 @@ class Contender:
         (folder / "page").write_bytes(bytes(4096))
         os.mkfifo(folder / "go")
         os.mkfifo(folder / "done")
-        self.go = stack.enter_context(open(folder / "go", "r+b", buffering=0))
-        self.done = stack.enter_context(open(folder / "done", "r+b", buffering=0))
+        self.go = stack.enter_context((folder / "go").open("r+b", buffering=0))
+        self.done = stack.enter_context((folder / "done").open("r+b", buffering=0))
         self.ranks = command.ranks
         self.process = stack.enter_context(command.start(folder, 600, BENCH_TURNS=str(folder)))
         stack.callback(self.process.terminate)
