@@ -12,7 +12,6 @@ import sys
 import tempfile
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 
 import programs
@@ -121,8 +120,10 @@ class Bench:
             commands["floor"] = self.floor(row)
         return commands
 
-    def run_whole(self, row: Row, commands: dict[str, Command]) -> Times:
-        """One sample of each that does not fail, for programs that cannot take turns."""
+    def time_round(self, row: Row, commands: dict[str, Command]) -> Times:
+        """The samples of those that do not fail. A program that cannot take turns gives one."""
+        if row.takes_turns:
+            return run_round(commands)
         times: Times = {}
         for name, command in commands.items():
             process = command.start(self.work, 600 if row.group == "whole" else 120)
@@ -139,10 +140,9 @@ class Bench:
         times: Times = {name: [] for name in commands}
         for turn in range(min(self.rounds, row.most_rounds)):
             left = {name: commands[name] for name in list(times)[::-1 if turn % 2 else 1]}
-            run = run_round if row.takes_turns else partial(self.run_whole, row)
-            samples = run(left)
+            samples = self.time_round(row, left)
             if "ours" in samples and len(samples) < len(left):  # stock UCX sometimes fails
-                samples = run(left)
+                samples = self.time_round(row, left)
             for name in left.keys() - samples.keys():
                 print(f"{name} failed in {row.name}", flush=True)
             times = {name: earlier + samples[name] for name, earlier in times.items() if name in samples}
