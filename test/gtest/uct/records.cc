@@ -360,8 +360,8 @@ TEST(Cells, BurstsThatTheRingHasRoomForTakeNone)
 TEST(Cells, AnAnswerGoesWhereTheQuestionWas)
 {
     Pair pair;
-    auto page = [&](size_t side) {
-        return uintptr_t(pair.ends[side]->messages.back().place) / 4096;
+    auto page = [&](size_t side, size_t index) {
+        return uintptr_t(pair.ends[side]->messages[index].place) / 4096;
     };
 
     for (size_t length : {8 * KiB, size_t(512)}) {
@@ -373,8 +373,10 @@ TEST(Cells, AnAnswerGoesWhereTheQuestionWas)
             run_until([&] { return to.messages.size() > before; });
             EXPECT_TRUE(same(data, to.messages.back().data));
         }
-        EXPECT_EQ(page(0), page(1)) << length;
+        size_t last = pair.ends[0]->messages.size() - 1;
+        EXPECT_EQ(page(0, last), page(1, last)) << length;
     }
+    EXPECT_EQ(page(0, 0), page(1, 0));
 }
 
 // The cell is in the peer's inbox, and the peer gives it to another lane as soon as it may.
