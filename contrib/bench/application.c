@@ -1,7 +1,7 @@
 /* One step of what MPI applications do, on any even number of ranks: data is written before it is
  * sent, and read after it arrives. Usage: application CASE SIZE; prints ns per step. */
+#include "mpi_turns.h"
 #include "preloaded.h"
-#include "turns.h"
 
 #include <mpi.h>
 
@@ -145,13 +145,6 @@ static void fence(void)
     MPI_Put(src, size, MPI_BYTE, partner, 0, size, MPI_BYTE, window);
     MPI_Win_fence(0, window);
     check(dst, size, partner);
-}
-
-static long agree(long number)
-{
-    MPI_Barrier(MPI_COMM_WORLD);
-    MPI_Bcast(&number, 1, MPI_LONG, 0, MPI_COMM_WORLD);
-    return number;
 }
 
 int main(int argc, char **argv)
