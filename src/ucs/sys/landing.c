@@ -9,7 +9,9 @@
 /* After so much has landed elsewhere, a buffer has left one process's share of any cache. */
 #define UCS_LANDING_COLD_KIB (8 * 1024)
 
-void ucs_copy_past_cache(char *dest, const char *source, size_t length)
+/* Meanwhile it fetches as much of `other` as it copies, up to `other_length`. */
+static void ucs_copy_and_fetch(char *dest, const char *source, size_t length, uintptr_t other,
+                               size_t other_length)
 {
 #ifdef __x86_64__
     size_t done = -(uintptr_t)dest % 64;
@@ -17,6 +19,9 @@ void ucs_copy_past_cache(char *dest, const char *source, size_t length)
     ucs_copy_short(dest, source, done);
     for (; done + 64 <= length; done += 64) {
         __builtin_prefetch(source + done + 512);
+        if (done < other_length) {
+            __builtin_prefetch((const char *)(other + done), 0, 2);
+        }
         for (size_t i = done; i < done + 64; i += 16) {
             _mm_stream_si128((__m128i *)(dest + i), _mm_loadu_si128((const __m128i *)(source + i)));
         }
@@ -28,6 +33,11 @@ void ucs_copy_past_cache(char *dest, const char *source, size_t length)
 #endif
 }
 
+void ucs_copy_past_cache(char *dest, const char *source, size_t length)
+{
+    ucs_copy_and_fetch(dest, source, length, 0, 0);
+}
+
 void ucs_land_long(ucs_landing_t *landing, void *dest, const void *source, size_t length)
 {
     uint32_t *seen =
@@ -36,7 +46,9 @@ void ucs_land_long(ucs_landing_t *landing, void *dest, const void *source, size_
 
     *seen = landing->landed += (uint32_t)(length / UCS_KIB);
     if (is_cold) {
-        ucs_copy_past_cache(dest, source, length);
+        size_t fetched = ucs_min(landing->outgoing_end - landing->outgoing, length);
+        ucs_copy_and_fetch(dest, source, length, landing->outgoing, fetched);
+        landing->outgoing += fetched;
     } else {
         memcpy(dest, source, length);
     }

@@ -25,15 +25,18 @@ void uct_shm_errand_answer(uct_shm_lane_t *lane)
 static bool uct_shm_errand_copy(uct_shm_lane_t *lane, const uct_shm_errand_t *errand,
                                 const char *data)
 {
-    char *place = (char *)errand->place.address;
+    ucs_landing_t *landing = &lane->super.iface->worker->landing;
+    char *place            = (char *)errand->place.address;
     uct_shm_batch_t batch;
     uint64_t origin;
 
     if (errand->kind == UCT_SHM_ERRAND_GET) {
+        ucs_landing_fetch_meanwhile(landing, place + errand->length,
+                                    errand->following * UCT_SHM_PIECE);
         return uct_shm_errand_reply(lane, errand->serial + 1, place, errand->length);
     }
     if (errand->kind == UCT_SHM_ERRAND_PUT) {
-        ucs_land(&lane->super.iface->worker->landing, place, data, errand->length);
+        ucs_land(landing, place, data, errand->length);
         return true;
     }
     memcpy(&origin, data, sizeof(origin));

@@ -26,11 +26,14 @@ enum {
     UCT_SHM_ERRAND_DELIVER /* the same for a get */
 };
 
-#define UCT_SHM_PIECE (16 * UCS_KIB) /* the most that travels with an errand or its answer */
+#define UCT_SHM_PIECE         (16 * UCS_KIB) /* the most that travels with an errand or its answer */
+#define UCT_SHM_MAX_FOLLOWING 15
 
 typedef struct {
     uint32_t serial;
-    uint32_t kind : 8, length : 24;
+    uint32_t kind : 4;
+    uint32_t following : 4; /* whole pieces of the same transfer, as far as this can count */
+    uint32_t length : 24;
     uct_mem_t place;
 } uct_shm_errand_t;
 

@@ -16,7 +16,7 @@
 #include <ucs/datastruct/hash.h>
 #include <ucs/time/clock.h>
 
-#define UCT_SHM_VERSION      4
+#define UCT_SHM_VERSION      5
 #define UCT_SHM_LINE         64 /* records start at multiples of this */
 #define UCT_SHM_SLOTS        4096
 #define UCT_SHM_SLOT_SIZE    (16 * UCS_KIB)

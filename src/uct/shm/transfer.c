@@ -138,7 +138,10 @@ static bool uct_shm_transfer_ask(uct_shm_lane_t *lane, uct_shm_transfer_t *trans
     uct_shm_queue_t *queue  = &lane->queue;
     size_t length           = uct_shm_piece_at(transfer, transfer->offered);
     char *own               = (char *)transfer->rma.buffer + transfer->offered;
-    uct_shm_errand_t errand = {queue->asked, transfer->errand, length, transfer->rma.remote};
+    size_t rest             = transfer->end - transfer->offered - length;
+    uct_shm_errand_t errand = {queue->asked, transfer->errand,
+                               ucs_min(rest / UCT_SHM_PIECE, UCT_SHM_MAX_FOLLOWING), length,
+                               transfer->rma.remote};
     uct_message_t message   = {UCT_SHM_RECORD_ERRAND, 0, sizeof(errand), &errand, own};
 
     errand.place.address += transfer->offered;
@@ -147,6 +150,7 @@ static bool uct_shm_transfer_ask(uct_shm_lane_t *lane, uct_shm_transfer_t *trans
         message.length  = sizeof(own);
     } else if (transfer->is_put) {
         message.length = length;
+        ucs_landing_fetch_meanwhile(&lane->super.iface->worker->landing, own + length, rest);
     }
     if (!uct_shm_send_spare(lane, &message)) {
         return false;

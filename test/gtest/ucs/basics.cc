@@ -11,6 +11,7 @@
 #include <ucs/sys/lock.h>
 
 #include <arpa/inet.h>
+#include <sys/mman.h>
 
 #include <algorithm>
 #include <map>
@@ -214,6 +215,23 @@ TEST(Landing, WritesExactlyItsLengthAtAnyAlignment)
         ASSERT_TRUE(same(source, &dest[start]));
         std::fill_n(&dest[start], length, 0);
         ASSERT_TRUE(dest == Bytes(dest.size())) << "it wrote outside the buffer";
+    }
+}
+
+TEST(Landing, FetchesNoFurtherThanWhatWillBeSentEvenIfThatIsGone)
+{
+    auto landing       = std::make_unique<ucs_landing_t>();
+    const Bytes source = pattern(16 * KiB);
+    void *gone         = mmap(nullptr, 40 * KiB, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+
+    ASSERT_EQ(0, munmap(gone, 40 * KiB));
+    ucs_landing_fetch_meanwhile(landing.get(), gone, 40 * KiB);
+    for (size_t left : {24 * KiB, 8 * KiB, 0 * KiB, 0 * KiB}) {
+        Bytes dest(source.size());
+        landing->landed += 64 * 1024; // so that no buffer counts as cached
+        ucs_land(landing.get(), dest.data(), source.data(), source.size());
+        EXPECT_TRUE(same(source, dest));
+        EXPECT_EQ(left, landing->outgoing_end - landing->outgoing);
     }
 }
 
