@@ -18,6 +18,13 @@ UCS_INLINE void ucs_prefetch_to_write(const char *address)
 #endif
 }
 
+UCS_INLINE void ucs_prefetch_all_to_write(const char *start, size_t length)
+{
+    for (size_t i = 0; i < length; i += 64) {
+        ucs_prefetch_to_write(start + i);
+    }
+}
+
 /* Copies `width` to twice `width` bytes as two pieces that may overlap. */
 UCS_INLINE void ucs_copy_ends(void *dest, const void *source, size_t length, size_t width)
 {

@@ -129,6 +129,10 @@ UCS_INLINE void uct_poller_schedule(uct_poller_t *poller, ucs_time_t when)
  * Without this it may take a hundred, but then only ucs_time_now decides, as a simulation needs. */
 void uct_worker_notice_pauses(uct_worker_t *worker, int idle_calls);
 
+/* Whether such a pause lies between *cycles and now, which it stores there. Unlike the clock, it
+ * does not wait for earlier copies to end. */
+bool uct_worker_was_away(const uct_worker_t *worker, uint64_t *cycles);
+
 /* Runs due ticks if it is time to look. Returns `count` and the events that they handled. */
 unsigned uct_worker_glance(uct_worker_t *worker, unsigned count);
 

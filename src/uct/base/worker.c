@@ -165,12 +165,17 @@ static UCS_NOINLINE unsigned uct_worker_look(uct_worker_t *worker, unsigned coun
     return now < worker->next_tick ? count : uct_worker_run_due(worker, count, now);
 }
 
+bool uct_worker_was_away(const uct_worker_t *worker, uint64_t *cycles)
+{
+    uint64_t before = *cycles;
+
+    *cycles = uct_cycles();
+    return *cycles - before > worker->pause_cycles;
+}
+
 unsigned uct_worker_glance(uct_worker_t *worker, unsigned count)
 {
-    uint64_t before = worker->cycles;
-
-    worker->cycles = uct_cycles();
-    if (worker->cycles - before > worker->pause_cycles || --worker->glances_left < 0) {
+    if (uct_worker_was_away(worker, &worker->cycles) || --worker->glances_left < 0) {
         return uct_worker_look(worker, count);
     }
     worker->clock_countdown = worker->glance_period;

@@ -114,6 +114,14 @@ static uct_shm_inbox_t *uct_shm_cell_home(const uct_shm_lane_t *lane, bool is_ou
     return is_ours ? uct_shm_lane_iface(lane)->inbox : lane->peer;
 }
 
+/* Of those that the lane has kept. */
+static char *uct_shm_cell_next(const uct_shm_lane_t *lane)
+{
+    uct_shm_cell_t cell = lane->kept[lane->num_kept - 1];
+
+    return uct_shm_cell_at(uct_shm_cell_home(lane, cell.is_writers), cell);
+}
+
 /* Between cores that share no cache, a stream is twice as fast by way of memory. Between others it
  * is half as fast, but still ahead of the kernel's copy. */
 static size_t uct_shm_cell_write(const uct_shm_lane_t *lane, const uct_message_t *message,
@@ -138,9 +146,9 @@ bool uct_shm_cell_fill(uct_shm_lane_t *lane, const uct_message_t *message, bool 
     record->start = (source - message->header_length) % UCT_SHM_LINE;
     record->id    = message->id;
     if (lane->num_kept > 0) {
-        uct_shm_lane_iface(lane)->num_kept--;
+        place        = uct_shm_cell_next(lane);
         record->cell = lane->kept[--lane->num_kept];
-        place = uct_shm_cell_at(uct_shm_cell_home(lane, record->cell.is_writers), record->cell);
+        uct_shm_lane_iface(lane)->num_kept--;
     } else if ((place = uct_shm_cell_take(lane, may_use_reserve, record)) == NULL) {
         return false;
     }
@@ -153,6 +161,11 @@ bool uct_shm_cell_fill(uct_shm_lane_t *lane, const uct_message_t *message, bool 
         record->start += lap % (UCT_SHM_CELL_SIZE / size) * size;
     }
     record->length = (uint16_t)uct_shm_cell_write(lane, message, place + record->start);
+    /* Its next message is often as long. */
+    if (lane->tx.streak > UCT_SHM_STREAM && record->length < UCS_LANDING_MIN &&
+        lane->num_kept > 0) {
+        ucs_prefetch_all_to_write(uct_shm_cell_next(lane) + record->start, record->length);
+    }
     return true;
 }
 

@@ -65,7 +65,7 @@ struct uct_shm_lane {
         uint32_t index;
         uint32_t errands_done;
         bool pauses, reads_on; /* in this batch, after a long message */
-        ucs_time_t paused_at;  /* when a batch last ended there with more to read, or 0 */
+        uint64_t paused_at;    /* the cycle when a batch last ended there with more to read, or 0 */
         uct_shm_heat_t heat;
     } rx;
 

@@ -12,7 +12,6 @@
 #define UCT_SHM_BATCH        64 /* records of one lane in one progress call */
 #define UCT_SHM_LONG_MESSAGE (2 * UCS_KIB)
 #define UCT_SHM_READ_AHEAD   UCS_KIB /* the CPU's own prefetcher does the rest */
-#define UCT_SHM_RARE_DRAIN   (100 * UCS_USEC)
 
 /* A handler reads the header before it copies the rest, so the lines would travel one by one. */
 static void uct_shm_read_ahead(const char *start, size_t length)
@@ -43,11 +42,10 @@ static void uct_shm_consider_pause(uct_shm_lane_t *lane)
     if (!uct_shm_lane_has_record(lane)) {
         lane->rx.paused_at = 0;
     } else if (!lane->rx.reads_on) {
-        ucs_time_t now = ucs_time_now();
+        bool has_paused = lane->rx.paused_at != 0;
         lane->rx.reads_on =
-            lane->rx.paused_at != 0 && now - lane->rx.paused_at > UCT_SHM_RARE_DRAIN;
-        lane->rx.pauses    = !lane->rx.reads_on;
-        lane->rx.paused_at = now;
+            uct_worker_was_away(lane->super.iface->worker, &lane->rx.paused_at) && has_paused;
+        lane->rx.pauses = !lane->rx.reads_on;
     }
 }
 

@@ -163,9 +163,8 @@ static bool uct_shm_write_in_ring(uct_shm_lane_t *lane, const uct_message_t *mes
     size_t length = uct_message_write(message, lane->tx.place + sizeof(uint64_t));
 
     uct_shm_ring_commit(lane, message->id, length);
-    for (size_t i = UCT_SHM_LINE; i < uct_shm_record_size(length); i += UCT_SHM_LINE) {
-        ucs_prefetch_to_write(lane->tx.place + i);
-    }
+    ucs_prefetch_all_to_write(lane->tx.place + UCT_SHM_LINE,
+                              uct_shm_record_size(length) - UCT_SHM_LINE);
     return true;
 }
 
@@ -183,6 +182,7 @@ static bool uct_shm_write_in_cell(uct_shm_lane_t *lane, const uct_message_t *mes
         memcpy(lane->held[0]->line + 1, &cell, sizeof(cell));
         return uct_shm_shuttle_publish(lane, UCT_SHM_RECORD_CELL, sizeof(cell));
     }
+    ucs_prefetch_to_write(lane->tx.place + 2 * (size_t)UCT_SHM_LINE);
     memcpy(lane->tx.place + sizeof(uint64_t), &cell, sizeof(cell));
     return uct_shm_ring_commit(lane, UCT_SHM_RECORD_CELL, sizeof(cell));
 }
