@@ -104,6 +104,8 @@ TEST_P(Defaults, AWorkersFlushReportsALossOnce)
 
         ASSERT_OK(ucp_atomic_add64(ep, 1, address, key));
         target.kill();
+        // If SRD has delivered that one, only a further packet shows the death.
+        ucp_atomic_add64(ep, 1, address, key);
         progress_until([&] { return has_failed(ep); });
         settle();
         EXPECT_EQ(mode == NONE,
