@@ -50,6 +50,19 @@ void PrintTo(const Cell &cell, std::ostream *stream)
 constexpr ucp_tag_t TAG  = 1;
 constexpr uint8_t CANARY = 0xee;
 
+std::string describe(Op &op)
+{
+    char text[128] = "";
+    auto attr      = garbage<ucp_request_attr_t>();
+
+    attr.field_mask = UCP_REQUEST_ATTR_FIELD_INFO_STRING | UCP_REQUEST_ATTR_FIELD_INFO_STRING_SIZE;
+    attr.debug_string      = text;
+    attr.debug_string_size = sizeof(text);
+    REQUIRE(!op.done());
+    REQUIRE_OK(ucp_request_query(op.request(), &attr));
+    return text;
+}
+
 // Two workers with an endpoint each way and every lane open. `ours` is the end that goes.
 class Teardown : public testing::TestWithParam<Cell>
 {
@@ -163,7 +176,8 @@ protected:
         if (state == S3_DataQueued) {
             receiver->paused = true;
             sender->paused   = false;
-            settle();
+            // No further: given time, a datagram lane's thread takes data for the paused worker.
+            progress_until([&] { return !contains(describe(send), "RTS sent"); });
         }
     }
 
@@ -185,16 +199,9 @@ protected:
                                "RTR sent",
                                "reading",
                                "acknowledging"};
-        char text[128]      = "";
-        auto attr           = garbage<ucp_request_attr_t>();
 
-        attr.field_mask =
-            UCP_REQUEST_ATTR_FIELD_INFO_STRING | UCP_REQUEST_ATTR_FIELD_INFO_STRING_SIZE;
-        attr.debug_string      = text;
-        attr.debug_string_size = sizeof(text);
         if (state != R1_Unmatched) {
-            REQUIRE(!our_op().done());
-            REQUIRE_OK(ucp_request_query(our_op().request(), &attr));
+            std::string text = describe(our_op());
             EXPECT_TRUE(testing::internal::RE::PartialMatch(text, names[state])) << text;
         }
     }
