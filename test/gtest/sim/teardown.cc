@@ -119,11 +119,19 @@ protected:
         }
     }
 
+    // Given time, a clogged lane takes a little more: TCP after a delayed acknowledgement.
+    void settle_unless(State clogged)
+    {
+        if (is_sim || state != clogged) {
+            settle();
+        }
+    }
+
     void start_send()
     {
         send = tag_send(*forward, outgoing, TAG);
         send.then([&] { std::fill(outgoing.begin(), outgoing.end(), CANARY); });
-        settle();
+        settle_unless(S1_RtsQueued);
     }
 
     void start_receive()
@@ -134,7 +142,7 @@ protected:
             received = incoming;
             std::fill(incoming.begin(), incoming.end(), CANARY);
         });
-        settle();
+        settle_unless(R2_ReplyQueued);
     }
 
     void enter_forced()
