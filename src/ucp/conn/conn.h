@@ -249,6 +249,7 @@ bool ucp_channel_names_us(const ucp_worker_t *worker, const uct_lane_key_t *key)
 void ucp_conn_reject_message(ucp_conn_t *conn, const char *what) UCS_COLD;
 void ucp_conn_teardown(ucp_conn_t *conn, ucs_status_t status);
 void ucp_lane_on_closed(uct_lane_t *lane);
+bool ucp_lane_is_awaited(const uct_lane_t *lane);
 /* `is_quiet`: this progress call found nothing else to do. Returns the events handled. */
 unsigned ucp_conn_attend(ucp_conn_t *conn, bool is_quiet);
 /* For the end of a worker: before its ifaces close, and after. No callback runs. */

@@ -135,6 +135,16 @@ void ucp_lane_on_closed(uct_lane_t *lane)
     ucp_conn_need_attention(conn);
 }
 
+/* A stream counts for its receives, and for its sends that are out of credit. */
+bool ucp_lane_is_awaited(const uct_lane_t *lane)
+{
+    const ucp_conn_t *conn = lane->owner;
+
+    return conn != NULL && conn->lane == lane &&
+           (!ucs_list_is_empty(&conn->waiting) || !ucs_list_is_empty(&conn->pending) ||
+            !ucp_conn_is_flushed(conn) || conn->sink != NULL || conn->stream != NULL);
+}
+
 static void ucp_conn_report_failure(ucp_conn_t *conn, bool had_lost_work)
 {
     ucp_ep_t *ep = conn->ep;

@@ -44,14 +44,15 @@ static void ucp_worker_step_in(uct_worker_t *uct)
 }
 
 static const uct_upcalls_t ucp_upcalls = {
-    .accepted = ucp_failover_on_accepted,
-    .place    = ucp_failover_on_place,
-    .placed   = ucp_lane_on_placed,
-    .writable = ucp_failover_on_writable,
-    .failed   = ucp_failover_on_failed,
-    .closed   = ucp_lane_on_closed,
-    .step_out = ucp_worker_step_out,
-    .step_in  = ucp_worker_step_in,
+    .accepted   = ucp_failover_on_accepted,
+    .place      = ucp_failover_on_place,
+    .placed     = ucp_lane_on_placed,
+    .writable   = ucp_failover_on_writable,
+    .failed     = ucp_failover_on_failed,
+    .closed     = ucp_lane_on_closed,
+    .step_out   = ucp_worker_step_out,
+    .step_in    = ucp_worker_step_in,
+    .is_awaited = ucp_lane_is_awaited,
 };
 
 static void ucp_handle_unknown(uct_lane_t *lane, const void *data, size_t length)

@@ -232,6 +232,9 @@ struct uct_upcalls {
      * meanwhile whatever an upcall may. */
     void (*step_out)(uct_worker_t *worker);
     void (*step_in)(uct_worker_t *worker);
+    /* Optional. Whether anything waits for the peer. A transport that hears nothing of a peer's
+     * death probes such a lane, watched or not. The callee changes nothing. */
+    bool (*is_awaited)(const uct_lane_t *lane);
 };
 
 struct uct_transport {

@@ -106,6 +106,7 @@ struct uct_ib_lane {
 
 typedef struct {
     int window;
+    bool hears_no_death; /* of a peer to which nothing is sent */
     /* Posts what it can of the lane's queue, and arranges attention for the rest. */
     void (*post)(uct_ib_lane_t *lane);
     /* The lane needs attention: the transport's part, which comes first. */

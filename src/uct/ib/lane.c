@@ -194,6 +194,16 @@ static bool uct_ib_lane_is_ending(const uct_ib_lane_t *lane)
     return lane->is_closing || lane->failure != UCS_OK;
 }
 
+static bool uct_ib_lane_needs_probes(const uct_ib_lane_t *lane)
+{
+    const uct_ib_iface_t *iface  = uct_ib_lane_iface(lane);
+    const uct_upcalls_t *upcalls = iface->super.worker->upcalls;
+
+    return lane->super.watched || lane->super.patience != 0 ||
+           (iface->ops.hears_no_death && upcalls->is_awaited != NULL &&
+            upcalls->is_awaited(&lane->super));
+}
+
 void uct_ib_lane_check(uct_ib_lane_t *lane, ucs_time_t now)
 {
     uct_ib_iface_t *iface = uct_ib_lane_iface(lane);
@@ -216,8 +226,7 @@ void uct_ib_lane_check(uct_ib_lane_t *lane, ucs_time_t now)
                          "the port is down");
         return;
     }
-    bool should_probe =
-        (lane->super.watched || patience != 0) && now - lane->probe_time >= interval;
+    bool should_probe  = now - lane->probe_time >= interval && uct_ib_lane_needs_probes(lane);
     lane->probe_time   = should_probe ? now : lane->probe_time;
     ucs_time_t silence = iface->ops.check(lane, now, should_probe);
     if (silence < ucs_min(limit, lane->has_warned ? UCS_TIME_NEVER : UCT_IB_LONG_WAIT)) {

@@ -103,9 +103,8 @@ TEST_P(Defaults, AWorkersFlushReportsALossOnce)
         target.await();
 
         ASSERT_OK(ucp_atomic_add64(ep, 1, address, key));
+        settle();
         target.kill();
-        // If SRD has delivered that one, only a further packet shows the death.
-        ucp_atomic_add64(ep, 1, address, key);
         progress_until([&] { return has_failed(ep); });
         settle();
         EXPECT_EQ(mode == NONE,
@@ -114,6 +113,35 @@ TEST_P(Defaults, AWorkersFlushReportsALossOnce)
         settle();
         EXPECT_EQ(UCS_ERR_CONNECTION_RESET, flush(sender()).wait());
         EXPECT_OK(flush(sender()).wait());
+    }
+}
+
+// All that was sent has arrived by then, so that no packet fails by itself.
+TEST_P(Defaults, WhatWaitsForAKilledPeerEndsWithoutErrorHandling)
+{
+    Bytes data                                  = pattern(4 * MiB);
+    const std::function<Op(Endpoint &)> waits[] = {
+        [&](Endpoint &ep) { return tag_send(ep, data, 2); },
+        [&](Endpoint &ep) { return tag_send_sync(ep, Span(data.data(), 8), 2); },
+        [&](Endpoint &ep) { return stream_recv(ep, data); }};
+
+    for (const auto &start : waits) {
+        Child peer([&](const Channel &parent) {
+            Node node(options);
+            Bytes dest(8);
+            parent.send(node.address());
+            ASSERT_OK(tag_recv(node, dest, 1).wait());
+            parent.await();
+        });
+        Endpoint &ep = sender().connect(peer.receive(), NONE);
+        ASSERT_OK(tag_send_sync(ep, Span(data.data(), 8), 1).wait());
+        Op op = start(ep);
+        settle();
+        ASSERT_FALSE(op.done());
+        peer.kill();
+        EXPECT_EQ(UCS_ERR_CONNECTION_RESET, op.wait());
+        flush_close(ep).wait();
+        log.take();
     }
 }
 

@@ -94,6 +94,7 @@ const uct_upcalls_t upcalls = {
         }
     },
     [](uct_worker_t *) {},
+    nullptr,
 };
 
 unsigned run_once()

@@ -371,18 +371,19 @@ ucs_status_t uct_dgram_iface_start(uct_dgram_iface_t *iface, uct_domain_t *domai
                                    uct_worker_t *worker, uint8_t index, unsigned sends,
                                    unsigned receives)
 {
-    static const uct_ib_lane_ops_t ops = {.window  = UCT_DGRAM_WINDOW,
-                                          .post    = uct_dgram_lane_post,
-                                          .attend  = uct_dgram_lane_attend,
-                                          .check   = uct_dgram_lane_check,
-                                          .peer    = uct_dgram_lane_peer,
-                                          .stop    = uct_dgram_lane_stop,
-                                          .release = uct_dgram_lane_release,
-                                          .abandon = uct_dgram_iface_abandon,
-                                          .shut    = uct_dgram_iface_shut,
-                                          .poll    = uct_dgram_poll,
-                                          .peek    = uct_dgram_peek,
-                                          .tick    = uct_dgram_tick};
+    static const uct_ib_lane_ops_t ops = {.window         = UCT_DGRAM_WINDOW,
+                                          .hears_no_death = true,
+                                          .post           = uct_dgram_lane_post,
+                                          .attend         = uct_dgram_lane_attend,
+                                          .check          = uct_dgram_lane_check,
+                                          .peer           = uct_dgram_lane_peer,
+                                          .stop           = uct_dgram_lane_stop,
+                                          .release        = uct_dgram_lane_release,
+                                          .abandon        = uct_dgram_iface_abandon,
+                                          .shut           = uct_dgram_iface_shut,
+                                          .poll           = uct_dgram_poll,
+                                          .peek           = uct_dgram_peek,
+                                          .tick           = uct_dgram_tick};
     ucs_list_t *lists[] = {&iface->news,  &iface->finished, &iface->arrived, &iface->delivered,
                            &iface->ready, &iface->timed,    &iface->rails,   &iface->link};
 
