@@ -6,6 +6,7 @@
 #include "inbox.h"
 
 #include <ucs/datastruct/idtable.h>
+#include <ucs/datastruct/mpool.h>
 #include <uct/api/uct.h>
 
 #include <pthread.h>
@@ -58,6 +59,7 @@ typedef struct {
     unsigned misses;                   /* recalls of errands since the last one succeeded */
     unsigned rest;                     /* transfers to make alone before asking again */
     ucs_idtable_t loans;
+    ucs_mpool_t transfers;
     struct uct_shm_known_region *known_regions;
 } uct_shm_iface_t;
 

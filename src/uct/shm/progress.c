@@ -257,7 +257,6 @@ static unsigned uct_shm_lane_serve(uct_shm_lane_t *lane)
         uct_shm_lane_wait(lane);
     } else if (lane->closing) {
         upcalls->closed(&lane->super);
-        uct_shm_transfers_free(lane);
         uct_shm_lane_free(lane, true);
         return count + 1;
     }

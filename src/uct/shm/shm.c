@@ -157,7 +157,6 @@ static void uct_shm_iface_close_lanes(uct_shm_iface_t *iface, bool is_ours)
         for (unsigned spins = 0; is_ours && uct_shm_lane_is_in_use(lane); ucs_spin_wait(&spins)) {
             lane->peer_dead = !uct_shm_inbox_is_alive(lane->head_view, ucs_time_now() - UCS_MSEC);
         }
-        uct_shm_transfers_free(lane);
         uct_shm_lane_free(lane, false);
     }
 }
@@ -189,6 +188,7 @@ static void uct_shm_iface_close(uct_iface_t *base)
     }
     ucs_hash_cleanup(&iface->unjoined);
     ucs_idtable_cleanup(&iface->loans);
+    ucs_mpool_cleanup(&iface->transfers);
     free(iface->known_regions);
     free(iface->readers);
     free(iface);
@@ -217,6 +217,7 @@ static ucs_status_t uct_shm_iface_open(uct_domain_t *domain, uct_worker_t *worke
     ucs_list_init(&iface->waiting);
     ucs_list_init(&iface->lanes);
     ucs_hash_init(&iface->unjoined);
+    uct_shm_transfers_init(iface);
     iface->wake_fd               = -1;
     iface->next_check            = worker->now + UCS_MSEC;
     iface->next_sweep            = worker->now + UCS_SEC;

@@ -7,8 +7,6 @@
 
 #include <ucs/sys/copy.h>
 
-#include <stdlib.h>
-
 #define UCT_SHM_PATIENCE    (20 * UCS_USEC)  /* a peer that polls has answered by then */
 #define UCT_SHM_RARE_POLL   (250 * UCS_USEC) /* a caller that stays away longer works alone */
 #define UCT_SHM_MAX_ERRANDS 64
@@ -308,15 +306,16 @@ static bool uct_shm_transfers_work(uct_shm_lane_t *lane, uct_shm_pace_t pace)
     return has_worked;
 }
 
-static unsigned uct_shm_transfers_complete(uct_shm_queue_t *queue)
+static unsigned uct_shm_transfers_complete(uct_shm_lane_t *lane)
 {
-    unsigned count = 0;
+    uct_shm_queue_t *queue = &lane->queue;
+    unsigned count         = 0;
 
     for (; queue->first != queue->unfinished; count++) {
         uct_shm_transfer_t *transfer = queue->first;
         queue->first                 = transfer->next;
         uct_completion_done(transfer->comp, transfer->status);
-        free(transfer);
+        ucs_mpool_put(&uct_shm_lane_iface(lane)->transfers, transfer);
     }
     return count;
 }
@@ -368,14 +367,12 @@ unsigned uct_shm_transfers_progress(uct_shm_lane_t *lane)
         queue->polled_at = queue->deadline = queue->is_overdue = 0;
     }
     queue->is_stuck = !is_active && queue->first == queue->unfinished;
-    return is_active + uct_shm_transfers_complete(queue);
+    return is_active + uct_shm_transfers_complete(lane);
 }
 
-void uct_shm_transfers_free(uct_shm_lane_t *lane)
+void uct_shm_transfers_init(uct_shm_iface_t *iface)
 {
-    for (uct_shm_transfer_t *transfer; (transfer = lane->queue.first) != NULL; free(transfer)) {
-        lane->queue.first = transfer->next;
-    }
+    ucs_mpool_init(&iface->transfers, sizeof(uct_shm_transfer_t));
 }
 
 /* Where data goes both ways, cells go round, and two plain copies through them beat the kernel's
@@ -412,7 +409,7 @@ static ucs_status_t uct_shm_post(uct_shm_lane_t *lane, const uct_rma_t *rma, boo
         return UCS_ERR_CONNECTION_RESET;
     }
     if (!(lane->super.caps & (is_put ? UCT_LANE_CAP_PUT : UCT_LANE_CAP_GET)) ||
-        (transfer = malloc(sizeof(*transfer))) == NULL) {
+        (transfer = ucs_mpool_get(&uct_shm_lane_iface(lane)->transfers)) == NULL) {
         return UCS_ERR_UNSUPPORTED;
     }
     *transfer =

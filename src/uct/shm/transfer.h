@@ -10,6 +10,8 @@
 
 #include "lane.h"
 
+void uct_shm_transfers_init(uct_shm_iface_t *iface);
+
 ucs_status_t uct_shm_get(uct_lane_t *base, const uct_rma_t *rma, uct_completion_t *comp);
 ucs_status_t uct_shm_put(uct_lane_t *base, const uct_rma_t *rma, uct_completion_t *comp);
 
@@ -18,8 +20,5 @@ void uct_shm_answer_handle(uct_shm_lane_t *lane, const char *body, size_t length
 /* Returns the number of events. The wait for an errand counts as one until it is overdue, so that
  * the caller neither yields nor sleeps before we have finished alone. */
 unsigned uct_shm_transfers_progress(uct_shm_lane_t *lane);
-
-/* With no completion. */
-void uct_shm_transfers_free(uct_shm_lane_t *lane);
 
 #endif

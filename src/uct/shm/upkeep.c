@@ -84,6 +84,7 @@ unsigned uct_shm_tick(uct_poller_t *poller, ucs_time_t now)
         uct_shm_slots_sweep(iface);
         uct_shm_cells_sweep(iface);
         ucs_idtable_trim(&iface->loans);
+        ucs_mpool_trim(&iface->transfers);
         ucs_hash_trim(&iface->unjoined);
     }
     if (iface->is_standby && ucs_list_is_empty(&iface->lanes)) {
