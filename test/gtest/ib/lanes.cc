@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include <thread>
+#include <utility>
 
 namespace test
 {
@@ -126,6 +127,22 @@ TEST_P(Lanes, SilenceEndsAnIdleLaneAfterItsPatienceAndSparesOthers)
     set_link(1, 0, Link::up);
     run_until([&] { return other_far.messages.size() == 2; });
     EXPECT_OK(other.failure);
+}
+
+// RC needs no probe: its set-up socket tells of a death.
+TEST_P(Lanes, AnIdleLaneIsProbedOnlyWhileItsPeerIsAwaited)
+{
+    long requests = 0;
+
+    near->is_awaited = GetParam() == "rc";
+    for (Deadline deadline; requests != efa_count("work_requests"); deadline.check()) {
+        requests = efa_count("work_requests");
+        run_for(1.2); // longer than from one probe to the next
+    }
+    if (!std::exchange(near->is_awaited, true)) {
+        run_until([&] { return usleep(200) == 0 && efa_count("work_requests") > requests; });
+    }
+    EXPECT_OK(near->failure);
 }
 
 TEST_P(Lanes, AnIfaceThatClosesWaitsOutAnOutageForItsSends)

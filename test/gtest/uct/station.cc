@@ -94,7 +94,7 @@ const uct_upcalls_t upcalls = {
         }
     },
     [](uct_worker_t *) {},
-    nullptr,
+    [](const uct_lane_t *lane) { return open_end(lane).is_awaited; },
 };
 
 unsigned run_once()

@@ -36,6 +36,7 @@ struct End {
     Message placing;
     bool is_accepted     = false;
     bool is_closing      = false;
+    bool is_awaited      = false;
     bool is_writable     = true;
     ucs_status_t failure = UCS_OK;
 };
