@@ -200,7 +200,7 @@ static bool uct_ib_lane_needs_probes(const uct_ib_lane_t *lane)
     const uct_upcalls_t *upcalls = iface->super.worker->upcalls;
 
     return lane->super.watched || lane->super.patience != 0 ||
-           (iface->ops.hears_no_death && upcalls->is_awaited != NULL &&
+           (iface->ops.hears_no_death && !lane->is_deaf && upcalls->is_awaited != NULL &&
             upcalls->is_awaited(&lane->super));
 }
 
