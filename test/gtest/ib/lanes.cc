@@ -7,7 +7,6 @@
 #include <unistd.h>
 
 #include <thread>
-#include <utility>
 
 namespace test
 {
@@ -129,17 +128,18 @@ TEST_P(Lanes, SilenceEndsAnIdleLaneAfterItsPatienceAndSparesOthers)
     EXPECT_OK(other.failure);
 }
 
-// RC needs no probe: its set-up socket tells of a death.
 TEST_P(Lanes, AnIdleLaneIsProbedOnlyWhileItsPeerIsAwaited)
 {
-    long requests = 0;
+    bool is_never_probed = GetParam() == "rc"; // its set-up socket tells of a death
+    long requests        = 0;
 
-    near->is_awaited = GetParam() == "rc";
+    near->is_awaited = is_never_probed;
     for (Deadline deadline; requests != efa_count("work_requests"); deadline.check()) {
         requests = efa_count("work_requests");
         run_for(1.2); // longer than from one probe to the next
     }
-    if (!std::exchange(near->is_awaited, true)) {
+    if (!is_never_probed) {
+        near->is_awaited = true;
         run_until([&] { return usleep(200) == 0 && efa_count("work_requests") > requests; });
     }
     EXPECT_OK(near->failure);
